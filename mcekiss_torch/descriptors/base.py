@@ -1,0 +1,99 @@
+"""What every descriptor shares: input checks, batching and the declaration of parts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..parts import Part
+from ..pixels import DEFAULT_SIZE, Size, to_pixels
+from ..precision import full_precision
+
+MIN_SIDE, MAX_SIDE = 32, 512
+
+
+class Descriptor(nn.Module):
+    """Images (B, 3, H, W), RGB, uint8 or float in [0, 1] -> float32 features (B, D).
+
+    Images are resized to `size`, and the work is done on their device. A subclass sets `name` and
+    `parts` and implements `describe`.
+    """
+
+    name: str
+    parts: tuple[Part, ...]
+    #: Images of 128 x 48 to describe at once: few on a CPU, so that the work stays in its cache.
+    cpu_batch, gpu_batch = 32, 1024
+
+    def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
+        super().__init__()
+        if len(size) != 2 or not all(MIN_SIDE <= side <= MAX_SIDE for side in size):
+            raise ValueError(
+                f"expected a size (height, width) with sides from {MIN_SIDE} to {MAX_SIDE}, "
+                f"got {tuple(size)}"
+            )
+        self.size: Size = (int(size[0]), int(size[1]))
+
+    @property
+    def width(self) -> int:
+        """D, the number of features."""
+        return max(stop for part in self.parts for _, stop in part.blocks)
+
+    def describe(self, pixels: Tensor, out: Tensor) -> None:
+        """Write the features of uint8 pixels (B, 3, *size) into out (B, D)."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        pixels = to_pixels(torch.as_tensor(images), self.size)
+        features = pixels.new_empty((len(pixels), self.width), dtype=torch.float32)
+        with full_precision(pixels.device):
+            self.fill(pixels, features)
+        return features
+
+    def fill(self, pixels: Tensor, out: Tensor) -> None:
+        """`describe`, a suitable number of images at a time."""
+        batch = self.cpu_batch if pixels.device.type == "cpu" else self.gpu_batch
+        step = max(1, batch * 128 * 48 // (self.size[0] * self.size[1]))
+        for start in range(0, len(pixels), step):
+            self.describe(pixels[start : start + step].contiguous(), out[start : start + step])
+
+    def extra_repr(self) -> str:
+        return f"{self.name}, size={self.size}, width={self.width}, parts={len(self.parts)}"
+
+
+class Concatenated(Descriptor):
+    """Several descriptors side by side, each keeping its parts."""
+
+    def __init__(self, members: Sequence[Descriptor]) -> None:
+        super().__init__(members[0].size)
+        if any(member.size != self.size for member in members):
+            raise ValueError(f"expected one working size, got {[m.size for m in members]}")
+        self.members = nn.ModuleList(members)
+        self.name = ",".join(member.name for member in members)
+        self._widths = [member.width for member in members]
+        self.parts = tuple(
+            part.shifted(sum(self._widths[:i]))
+            for i, member in enumerate(members)
+            for part in member.parts
+        )
+
+    def fill(self, pixels: Tensor, out: Tensor) -> None:
+        for member, columns in zip(self.members, out.split(self._widths, 1), strict=True):
+            assert isinstance(member, Descriptor)
+            member.fill(pixels, columns)
+
+
+class Symmetric(Descriptor):
+    """A descriptor averaged over the image and its mirror image."""
+
+    def __init__(self, base: Descriptor) -> None:
+        super().__init__(base.size)
+        self.base = base
+        self.name, self.parts = f"{base.name}-sym", base.parts
+        self.cpu_batch, self.gpu_batch = base.cpu_batch, base.gpu_batch
+
+    def describe(self, pixels: Tensor, out: Tensor) -> None:
+        mirrored = torch.empty_like(out)
+        self.base.describe(pixels, out)
+        self.base.describe(pixels.flip(3), mirrored)
+        out.lerp_(mirrored, 0.5)

@@ -1,0 +1,72 @@
+"""Sharing rows between the processes of a `torch.distributed` job. Nothing here runs unasked."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def place(distributed: bool = True) -> tuple[int, int]:
+    """This process's rank and the number of processes; (0, 1) outside a job or if not asked."""
+    if distributed and dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def own_share(rows: int, distributed: bool) -> slice:
+    """The consecutive rows that this process works on."""
+    rank, world = place(distributed)
+    return slice(rows * rank // world, rows * (rank + 1) // world)
+
+
+def gather_objects(value: T, distributed: bool = True) -> list[T]:
+    """Every process's value, in rank order."""
+    values: list[Any] = [value] * place(distributed)[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def gather_rows(rows: Tensor, distributed: bool = True) -> Tensor:
+    """Every process's rows, in rank order; their numbers may differ.
+
+    Gradients reach this process's own rows only, multiplied by the number of processes. When every
+    process takes the same loss of the result, DDP's average is then that loss's gradient.
+    """
+    rank, world = place(distributed)
+    if world == 1:
+        return rows
+    count = torch.tensor([len(rows)], device=rows.device)
+    received = [torch.empty_like(count) for _ in range(world)]
+    dist.all_gather(received, count)
+    counts = torch.cat(received).tolist()
+    padded = rows.new_zeros((max(counts), *rows.shape[1:]))
+    padded[: len(rows)] = rows.detach()
+    shares = [torch.empty_like(padded) for _ in range(world)]
+    dist.all_gather(shares, padded)
+    shares = [share[:n] for share, n in zip(shares, counts, strict=True)]
+    if rows.requires_grad:
+        shares[rank] = shares[rank] + world * (rows - rows.detach())
+    return torch.cat(shares)
+
+
+def on_first(work: Callable[[], T], distributed: bool = True) -> T:
+    """Do the work on rank 0 and give its result, or its error, to every process."""
+    rank, world = place(distributed)
+    if world == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if rank == 0:
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0)
+    if outcome[1] is not None:
+        raise outcome[1]
+    result: T = outcome[0]
+    return result

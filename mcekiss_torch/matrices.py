@@ -1,0 +1,37 @@
+"""Accepting a user's matrix of features or distances."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .labels import name_some
+from .precision import at_least_float32
+
+#: A tensor, an array or nested lists.
+Matrix = Any
+
+
+def as_matrix(values: Matrix, name: str = "features") -> Tensor:
+    """A two-dimensional tensor in float32 or better, sharing memory where it can."""
+    if not isinstance(values, Tensor):
+        array = np.ascontiguousarray(values)
+        if array.dtype.kind not in "fiub":
+            raise ValueError(f"expected {name} to be real numbers, got {array.dtype}")
+        with warnings.catch_warnings():
+            # Read-only arrays are fine: nothing here writes to its input.
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            values = torch.from_numpy(array)
+    if values.ndim != 2:
+        raise ValueError(f"expected {name} with two dimensions, got shape {tuple(values.shape)}")
+    return at_least_float32(values)
+
+
+def check_finite(matrix: Tensor, name: str = "features") -> None:
+    # A row's sum is not finite if any entry is not, and needs no copy of the matrix.
+    suspects = (~matrix.detach().sum(1).isfinite()).nonzero()[:, 0]
+    rows = suspects[~matrix[suspects].isfinite().all(1)].tolist()
+    if rows:
+        raise ValueError(f"{name} hold NaN or infinity in rows {name_some(rows)}")

@@ -1,0 +1,38 @@
+"""The one way that an image tensor becomes 8-bit pixels of the working size."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Size = tuple[int, int]
+DEFAULT_SIZE: Size = (128, 48)
+
+
+def to_pixels(images: Tensor, size: Size) -> Tensor:
+    """(B, 3, H, W) RGB, uint8 or float in [0, 1] -> uint8 (B, 3, *size).
+
+    Floats are rounded to 8 bits first, so an image gives the same pixels in either type.
+    """
+    if images.ndim != 4 or images.shape[1] != 3 or 0 in images.shape[2:]:
+        raise ValueError(f"expected RGB images of shape (B, 3, H, W), got {tuple(images.shape)}")
+    if images.is_floating_point():
+        images = _quantize(images)
+    elif images.dtype != torch.uint8:
+        raise ValueError(f"expected uint8 images or floats in [0, 1], got {images.dtype}")
+    if images.shape[2:] == size:
+        return images
+    # Only the CPU has a kernel that resizes bytes.
+    source = images if images.device.type == "cpu" else images.float()
+    resized = F.interpolate(source, size, mode="bicubic", antialias=True)
+    return resized if source is images else resized.round_().clamp_(0, 255).byte()
+
+
+def _quantize(images: Tensor) -> Tensor:
+    if images.numel():
+        low, high = torch.stack(images.detach().aminmax()).tolist()
+        if not -0.01 <= low <= high <= 1.01:
+            raise ValueError(
+                f"expected float images in [0, 1], got values from {low:.3g} to {high:.3g}: "
+                "pass them without mean and deviation scaling, or as uint8"
+            )
+    return (images.detach().float() * 255).round_().clamp_(0, 255).byte()
