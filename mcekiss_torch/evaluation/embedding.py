@@ -1,0 +1,91 @@
+"""Vectors with a signed squared distance: what every form of metric comes down to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..matrices import Matrix, as_matrix, check_finite
+from ..precision import full_precision, inner
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Rows z (N, R) under δ(q, g) = Σ_r weights_r (q_r − g_r)². No weights means Euclidean."""
+
+    vectors: Tensor
+    weights: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Embedding":
+        return replace(self, vectors=self.vectors[rows])
+
+    def weighted(self) -> Tensor:
+        return self.vectors if self.weights is None else self.vectors * self.weights
+
+    def norms(self) -> Tensor:
+        """δ(z, 0): (N,)."""
+        return (self.weighted() * self.vectors).sum(1)
+
+    def distances(self, gallery: "Embedding", gallery_norms: Tensor | None = None) -> Tensor:
+        """δ of every row to every gallery row: (Q, G), differentiable."""
+        norms = gallery.norms() if gallery_norms is None else gallery_norms
+        result = inner(-2 * self.weighted(), gallery.vectors) + norms
+        result += self.norms()[:, None]
+        return result.clamp_min_(0) if self.weights is None else result
+
+    def paired(self, other: "Embedding") -> Tensor:
+        """δ of row i to the other's row i: (N,)."""
+        return replace(self, vectors=self.vectors - other.vectors).norms()
+
+    def query_vectors(self) -> Tensor:
+        """[2Mq, −1]. Its inner product with a gallery vector is δ(q, 0) − δ(q, g)."""
+        return torch.cat([2 * self.weighted(), -torch.ones_like(self.vectors[:, :1])], 1)
+
+    def gallery_vectors(self) -> Tensor:
+        """[g, gᵀMg]."""
+        return torch.cat([self.vectors, self.norms()[:, None]], 1)
+
+
+class Metric(Protocol):
+    def embed(self, features: Matrix) -> Embedding: ...
+
+
+@torch.no_grad()
+def embed_pair(
+    query: Matrix | Embedding, gallery: Matrix | Embedding, metric: Metric | None
+) -> tuple[Embedding, Embedding]:
+    """Check and embed both sides. An `Embedding` passes through."""
+    if isinstance(query, Embedding) and isinstance(gallery, Embedding):
+        return query, gallery
+    q, g = as_matrix(query, "query features"), as_matrix(gallery, "gallery features")
+    check_finite(q, "query features")
+    check_finite(g, "gallery features")
+    if q.shape[1] != g.shape[1]:
+        raise ValueError(f"queries have {q.shape[1]} features but the gallery has {g.shape[1]}")
+    if metric is not None:
+        return metric.embed(q), metric.embed(g)
+    # Far from the origin, q² + g² − 2qg would lose the distance to rounding.
+    center = g.mean(0)
+    return Embedding(q.to(g) - center), Embedding(g - center)
+
+
+def row_blocks(rows: int, columns: int, entries: int = 1 << 24) -> list[slice]:
+    """Slices of rows such that a block of a (rows, columns) matrix has at most so many entries."""
+    step = max(1, entries // max(columns, 1))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def distance_blocks(
+    query: Embedding, gallery: Embedding, blocks: list[slice]
+) -> Iterator[tuple[slice, Tensor]]:
+    """The distance matrix, some rows at a time."""
+    norms = gallery.norms()
+    for rows in blocks:
+        with full_precision(norms.device):
+            block = query[rows].distances(gallery, norms)
+        yield rows, block

@@ -1,0 +1,44 @@
+"""Exact nearest neighbours by inner product, a tile at a time."""
+
+import torch
+from torch import Tensor
+
+from ..precision import full_precision, inner
+from .embedding import row_blocks
+
+GROUP = 32
+TILE = 1 << 22
+
+
+def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest of each column of scores (G, B), best first: values and rows, both (B, k).
+
+    The k best lie in the k groups of rows with the best maxima, and a maximum is far cheaper than
+    a selection.
+    """
+    size, width = scores.shape
+    if size < 4 * k * GROUP:
+        values, rows = scores.T.topk(min(k, size))
+        return values, rows
+    whole = size // GROUP * GROUP
+    groups = scores[:whole].view(-1, GROUP, width).amax(1).T.contiguous().topk(k).indices
+    rows = (groups[:, :, None] * GROUP + torch.arange(GROUP, device=scores.device)).flatten(1)
+    rest = torch.arange(whole, size, device=scores.device).expand(width, -1)
+    rows = torch.cat([rows, rest], 1)
+    values, best = scores.T.gather(1, rows).topk(k)
+    return values, rows.gather(1, best)
+
+
+def nearest(query: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """For query vectors (Q, R), the k gallery vectors with the largest inner products: (Q, k)."""
+    results = []
+    with full_precision(gallery.device):
+        for batch in query.split(256):
+            values, rows = [], []
+            for tile in row_blocks(len(gallery), len(batch), TILE):
+                best, index = largest(inner(gallery[tile], batch), k)
+                values.append(best)
+                rows.append(index + tile.start)
+            best, index = torch.cat(values, 1).topk(min(k, len(gallery)))
+            results.append((best, torch.cat(rows, 1).gather(1, index)))
+    return torch.cat([best for best, _ in results]), torch.cat([rows for _, rows in results])
