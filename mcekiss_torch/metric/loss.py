@@ -1,0 +1,137 @@
+"""The MCE criterion as a drop-in loss."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..distributed import gather_rows
+from ..precision import at_least_float32, no_autocast
+from .criterion import mce_criterion, standardized
+from .module import MCEKISS
+from .pairs import PairLabels
+from .steps import SOFTNESS
+
+
+class MCELoss(nn.Module):
+    """The mean over positive pairs of sigmoid(ξh − offset), h = δ(x, x⁺) + log Σ exp(−δ(x, x⁻)).
+
+    By default δ is `scale` times the cosine distance, and the loss has no state. With a `metric`,
+    δ is its distance, standardised over the batch's negatives, and its parameters train too.
+    With `distributed`, the loss is over all processes' batches; DDP's averaging then gives its
+    gradient. Label -1 is junk, and takes part in no pair.
+    """
+
+    def __init__(
+        self,
+        metric: MCEKISS | None = None,
+        *,
+        scale: float | None = None,
+        xi: float = 0.5,
+        offset: float = 0.0,
+        distributed: bool = False,
+    ) -> None:
+        super().__init__()
+        self.scale = (16.0 if metric is None else 1 / SOFTNESS) if scale is None else scale
+        if self.scale <= 0 or xi <= 0:
+            raise ValueError(f"expected scale and xi above zero, got {self.scale} and {xi}")
+        self.metric, self.xi, self.offset, self.distributed = metric, xi, offset, distributed
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor | None = None,
+        indices_tuple: Sequence[Tensor] | None = None,
+        ref_emb: Tensor | None = None,
+        ref_labels: Tensor | None = None,
+        *,
+        cameras: Tensor | None = None,
+    ) -> Tensor:
+        """Embeddings (N, D) and integer labels (N,) -> a scalar; zero if no pair is usable.
+
+        `indices_tuple`, (a, p, n) or (a1, p, a2, n), restricts the pairs; p and n index `ref_emb`.
+        With `cameras`, same-person pairs within one camera do not count.
+        """
+        _check(embeddings, labels, "embeddings")
+        if ref_emb is not None:
+            _check(ref_emb, ref_labels, "ref_emb")
+        if cameras is not None:
+            _check(embeddings, cameras, "embeddings")
+        if ref_emb is embeddings and (ref_labels is None or ref_labels is labels):
+            ref_emb = None
+        if indices_tuple is None and (
+            labels is None or (ref_emb is not None and ref_labels is None)
+        ):
+            raise ValueError("expected labels (and ref_labels with ref_emb), or indices_tuple")
+        if cameras is not None and (ref_emb is not None or indices_tuple is not None):
+            raise ValueError("cameras cannot be combined with ref_emb or indices_tuple")
+        if self.distributed and (ref_emb is not None or indices_tuple is not None):
+            raise ValueError("distributed=True takes neither ref_emb nor indices_tuple")
+
+        device = embeddings.device
+        with no_autocast(device):
+            x = at_least_float32(embeddings)
+            ref = None if ref_emb is None else ref_emb.to(x.dtype)
+            own, views, theirs = (
+                None if t is None else t.to(device, non_blocking=device.type == "cuda")
+                for t in (labels, cameras, ref_labels)
+            )
+            if self.distributed:
+                x = gather_rows(x)
+                own, views = (None if t is None else gather_rows(t) for t in (own, views))
+            distances = cosine_distances(x, ref) if self.metric is None else self.metric(x, ref)
+            if indices_tuple is not None:
+                positive, negative = _listed_pairs(indices_tuple, distances)
+            else:
+                assert own is not None
+                other = None if ref is None or theirs is None else PairLabels(theirs)
+                positive, negative = PairLabels(own, views).masks(other)
+            if self.metric is not None:
+                distances = standardized(distances, negative)
+            return mce_criterion(
+                self.scale * distances, positive, negative, self.xi, offset=self.offset
+            )
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale:g}, xi={self.xi:g}, offset={self.offset:g}"
+
+
+def cosine_distances(x: Tensor, ref: Tensor | None) -> Tensor:
+    """−cos: (N, M). The criterion does not see the constant in 1 − cos."""
+    if ref is None:
+        # The norms are the product's diagonal, so nothing else has to pass over the embeddings.
+        products = x @ x.T
+        rows = columns = _inverse_root(products.diagonal())
+    else:
+        products = x @ ref.T
+        rows, columns = _inverse_root(x.square().sum(1)), _inverse_root(ref.square().sum(1))
+    return products * (-rows[:, None] * columns)
+
+
+def _inverse_root(squares: Tensor) -> Tensor:
+    return torch.where(squares > 1e-24, squares, 1).rsqrt()
+
+
+def _check(embeddings: Tensor, labels: Tensor | None, name: str) -> None:
+    if embeddings.ndim != 2:
+        raise ValueError(f"expected {name} of shape (N, D), got {tuple(embeddings.shape)}")
+    if labels is not None and not isinstance(labels, Tensor):
+        raise TypeError(f"expected labels as a tensor of integers, got {type(labels).__name__}")
+    if labels is not None and labels.shape != embeddings.shape[:1]:
+        raise ValueError(
+            f"expected one label per row of {name} {tuple(embeddings.shape)}, got {tuple(labels.shape)}"
+        )
+
+
+def _listed_pairs(indices: Sequence[Tensor], distances: Tensor) -> tuple[Tensor, Tensor]:
+    if len(indices) not in (3, 4):
+        raise ValueError(
+            f"expected indices (a, p, n) or (a1, p, a2, n), got {len(indices)} tensors"
+        )
+    lists = (indices[0], indices[1]), (indices[0] if len(indices) == 3 else indices[2], indices[-1])
+    blank = torch.zeros_like(distances, dtype=torch.bool)
+    positive, negative = (
+        blank.index_put(tuple(i.to(blank.device).long() for i in pair), blank.new_ones(()))
+        for pair in lists
+    )
+    return positive, negative
