@@ -1,0 +1,134 @@
+"""A labelled collection of images or of feature rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..labels import Labels, as_text, check_length, is_junk, name_some
+from ..parts import Part
+
+ROLES = ("train", "query", "gallery")
+
+
+@dataclass(eq=False)
+class ReIDData:
+    """One entry per image in every column. Labels are kept as text.
+
+    The images are `pixels` (N, 3, H, W) if given, else the files in `paths`; `features` (N, D)
+    stand in for both. `roles` is the data's own split, with the values train, query and gallery.
+    A group (a burst or a track) belongs to one identity; a blank one is an image on its own.
+    """
+
+    ids: np.ndarray
+    paths: np.ndarray | None = None
+    cameras: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    roles: np.ndarray | None = None
+    pixels: Tensor | None = None
+    features: Tensor | None = None
+    parts: Sequence[Part] | None = None
+    source: str = "arrays"
+    layout: str = "arrays"
+    #: Ids of the images that show nobody in particular: negatives in a gallery, and nothing else.
+    distractor_id: str | None = None
+    passed_over: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.ids = as_text(self.ids)
+        for name in ("paths", "cameras", "groups", "roles"):
+            column: Labels = getattr(self, name)
+            check_length(column, len(self), name)
+            if column is not None:
+                text = np.array([str(p) for p in column]) if name == "paths" else None
+                setattr(self, name, as_text(column, name) if text is None else text)
+        check_length(self.pixels, len(self), "images")
+        check_length(self.features, len(self), "feature rows")
+        if self.paths is None and self.pixels is None and self.features is None:
+            raise ValueError("expected paths, pixels or features beside the ids")
+        self.junk = is_junk(self.ids)
+        if self.junk.all():
+            raise ValueError(f"{self.source} has no image with an id")
+        self.cameras = self._complete("camera", self.cameras)
+        roles = self._complete("split", self.roles)
+        self.roles = None if roles is None else np.char.lower(roles)
+        if self.roles is not None:
+            self._refuse(~np.isin(self.roles, ROLES), f"a split other than {', '.join(ROLES)}")
+        if self.groups is not None and (self.groups == "").all():
+            self.groups = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def people(self) -> np.ndarray:
+        """Which rows show an identity: (N,) booleans."""
+        return np.asarray(~self.junk & (self.ids != self.distractor_id))
+
+    @property
+    def views(self) -> np.ndarray | None:
+        """The cameras if there are several; with one or none the same-camera rule is off."""
+        if self.cameras is None or len(np.unique(self.cameras[~self.junk])) < 2:
+            return None
+        return self.cameras
+
+    def units(self) -> np.ndarray:
+        """Codes for what must stay together: an identity's group, or else a single image."""
+        if self.groups is None:
+            return np.arange(len(self))
+        pairs = np.unique(np.stack([self.ids, self.groups], 1), axis=0, return_inverse=True)[1]
+        return np.where(self.groups == "", len(self) + np.arange(len(self)), pairs.ravel())
+
+    def labels(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, Tensor | None]:
+        """Ids, cameras and groups of some rows, as fitting and scoring take them."""
+        views = self.views
+        groups = None if self.groups is None else torch.from_numpy(self.units()[rows])
+        return self.ids[rows], None if views is None else views[rows], groups
+
+    def name(self, row: int) -> str:
+        return f"row {row}" if self.paths is None else str(self.paths[row])
+
+    def counts(self) -> dict[str, int]:
+        return {
+            "identities": len(np.unique(self.ids[self.people])),
+            "images": len(self),
+            "cameras": 0 if self.cameras is None else len(np.unique(self.cameras[~self.junk])),
+            "groups": 0 if self.groups is None else len(np.unique(self.units()[self.people])),
+            "junk": int(self.junk.sum()),
+            "distractors": int((~self.junk & ~self.people).sum()),
+            "passed_over": len(self.passed_over),
+        }
+
+    def summary(self) -> str:
+        n = self.counts()
+        found = [f"{n[key]:,} {key}" for key in ("identities", "images")]
+        found += [f"{n[key]:,} {key}" for key in ("cameras", "groups") if n[key] > 1]
+        lines = [f"{self.source} ({self.layout}): {', '.join(found)}"]
+        if self.views is None:
+            lines.append("One camera or none, so the same-camera rule is off.")
+        if n["junk"]:
+            lines.append(f"{n['junk']:,} junk images (id -1, blank or unknown) are left out.")
+        if n["distractors"]:
+            lines.append(f"{n['distractors']:,} distractors stay in the gallery as non-matches.")
+        if self.passed_over:
+            lines.append(f"Passed over {n['passed_over']:,}: {name_some(self.passed_over, 5)}")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _complete(self, name: str, column: np.ndarray | None) -> np.ndarray | None:
+        """None for a column that is blank throughout; an error for one that is blank in part."""
+        if column is None or (column[~self.junk] == "").all():
+            return None
+        self._refuse(column == "", f"no {name}, though others have one")
+        return column
+
+    def _refuse(self, wrong: np.ndarray, cause: str) -> None:
+        names = [self.name(row) for row in np.flatnonzero(wrong & ~self.junk)]
+        if names:
+            raise ValueError(
+                f"{self.source}: {len(names)} image(s) have {cause}: {name_some(names)}"
+            )

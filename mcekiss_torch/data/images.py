@@ -1,0 +1,138 @@
+"""Decoding images as people have them."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ..pixels import DEFAULT_SIZE, Size, to_pixels
+
+#: A path, a PIL image, or a tensor or array (3, H, W), uint8 or float in [0, 1].
+ImageLike = str | os.PathLike[str] | Image.Image | Tensor | np.ndarray
+
+SUFFIXES = frozenset([".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"])
+MAX_PIXELS = 80_000_000
+# Only these decoders ever see a file, whatever its name.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError)
+
+
+def as_batch(images: Any) -> Sequence[ImageLike]:
+    """One image or several, as a sequence of images."""
+    is_array = isinstance(images, Tensor | np.ndarray) and images.ndim > 1
+    if is_array and images.ndim != 3:
+        return images  # type: ignore[no-any-return]
+    if is_array or isinstance(images, str | os.PathLike | Image.Image):
+        return [images]
+    return list(images)
+
+
+def load_images(images: Any, size: Size = DEFAULT_SIZE) -> Tensor:
+    """Paths, PIL images or tensors -> uint8 (N, 3, *size). One error names every unreadable file."""
+    items = as_batch(images)
+    pixels = torch.empty((len(items), 3, *size), dtype=torch.uint8)
+    start = 0
+    for batch in stream_images(items, size):
+        pixels[start : start + len(batch)] = batch
+        start += len(batch)
+    return pixels
+
+
+def stream_images(images: Sequence[ImageLike], size: Size, batch: int = 256) -> Iterator[Tensor]:
+    """Yield uint8 batches (B, 3, *size), while threads decode the next ones.
+
+    After the first unreadable image nothing more is yielded, and the rest are only checked.
+    """
+    if isinstance(images, Tensor | np.ndarray):
+        for start in range(0, len(images), batch):
+            yield to_pixels(torch.as_tensor(images[start : start + batch]), size)
+        return
+    problems: list[str] = []
+    for pieces in _decoded(images, size, batch):
+        problems += [problem for _, found in pieces for problem in found]
+        if not problems:
+            yield torch.cat([piece for piece, _ in pieces])
+    if problems:
+        raise ValueError(f"cannot read {len(problems)} image(s): {'; '.join(problems)}")
+
+
+def digests(rows: Tensor) -> np.ndarray:
+    """A 64-bit fingerprint of each image's pixels or row's values, whatever file held them."""
+    data = rows.detach().cpu().contiguous().numpy()
+    return np.frombuffer(b"".join(hashlib.sha256(row).digest()[:8] for row in data), "<i8").copy()
+
+
+Piece = tuple[Tensor, list[str]]
+
+
+def _decoded(images: Sequence[ImageLike], size: Size, batch: int) -> Iterator[list[Piece]]:
+    threads = min(torch.get_num_threads(), 8)
+    step = -(-min(batch, max(len(images), 1)) // threads)
+    pending: deque[list[Future[Piece]]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for start in range(0, len(images), batch):
+            chunk = images[start : start + batch]
+            shares = [chunk[i : i + step] for i in range(0, len(chunk), step)]
+            pending.append([pool.submit(_decode_all, share, size) for share in shares])
+            if len(pending) > 1:
+                yield [future.result() for future in pending.popleft()]
+        for futures in pending:
+            yield [future.result() for future in futures]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _decode_all(images: Sequence[ImageLike], size: Size) -> Piece:
+    pixels = torch.empty((len(images), 3, *size), dtype=torch.uint8)
+    problems = []
+    for i, image in enumerate(images):
+        if isinstance(image, Tensor | np.ndarray):
+            pixels[i] = to_pixels(torch.as_tensor(image)[None], size)[0]
+            continue
+        try:
+            rgb = _to_rgb(image) if isinstance(image, Image.Image) else _read(image)
+        except _DECODING_ERRORS as error:
+            problems.append(f"{image} ({_cause(error)})")
+        else:
+            pixels[i] = to_pixels(torch.from_numpy(rgb).permute(2, 0, 1)[None], size)[0]
+    return pixels, problems
+
+
+def _read(path: str | os.PathLike[str]) -> np.ndarray:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            return _to_rgb(image)
+    except Image.DecompressionBombError:
+        raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from None
+
+
+def _to_rgb(image: Image.Image) -> np.ndarray:
+    """Upright 8-bit RGB (H, W, 3). Transparent areas show a middle grey."""
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"{image.width} x {image.height}, over the limit of {MAX_PIXELS:,} pixels")
+    if image.getexif().get(0x0112, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion would clip these at 255.
+        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
+        if not 0 <= levels.min() <= levels.max() <= 255.5:
+            raise ValueError("expected 16-bit integers or floats in [0, 1]")
+        image = Image.fromarray(levels.round().astype(np.uint8))
+    if image.has_transparency_data:
+        ground = Image.new("RGBA", image.size, (128, 128, 128, 255))
+        image = Image.alpha_composite(ground, image.convert("RGBA"))
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Image.UnidentifiedImageError):
+        return "not an image in a known format"
+    return getattr(error, "strerror", None) or str(error)

@@ -1,0 +1,70 @@
+"""A CSV of images, as spreadsheets save it."""
+
+import csv
+import io
+from pathlib import Path
+
+import numpy as np
+
+from ..labels import name_some
+from .dataset import ReIDData
+
+COLUMNS = ("path", "id", "camera", "split", "group")
+
+
+def read_csv(path: Path) -> ReIDData:
+    """Columns `path` and `id`, and optionally `camera`, `split` and `group`. Cells stay text."""
+    try:
+        header, rows = _table(path.read_text(encoding="utf-8-sig"), path)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from error
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a readable CSV: {error}") from error
+    repeated = [name for name in COLUMNS if header.count(name) > 1]
+    if repeated:
+        raise ValueError(f"{path} has more than one column named {name_some(repeated)}")
+    if not rows:
+        raise ValueError(f"{path} has a header but no rows")
+    used = max(header.index(name) for name in COLUMNS if name in header)
+    for line, cells in rows:
+        if any(cells[len(header) :]):
+            raise ValueError(f"{path}, line {line}: more cells than the header has columns")
+        if len(cells) <= header.index("id"):
+            raise ValueError(f"{path}, line {line}: no id cell in {cells}")
+        cells += [""] * (used + 1 - len(cells))
+        if not cells[header.index("path")]:
+            raise ValueError(f"{path}, line {line}: the path is empty")
+    table = {n: np.array([c[header.index(n)] for _, c in rows]) for n in COLUMNS if n in header}
+    files = [path.parent / Path(cell.replace("\\", "/")).expanduser() for cell in table["path"]]
+    missing = [f"line {row[0]}: {f}" for row, f in zip(rows, files, strict=True) if not f.is_file()]
+    if missing:
+        raise ValueError(
+            f"{path} lists {len(missing)} file(s) that do not exist (relative paths start at its "
+            f"folder): {name_some(missing)}"
+        )
+    return ReIDData(
+        table["id"],
+        np.array([str(file) for file in files]),
+        table.get("camera"),
+        table.get("group"),
+        table.get("split"),
+        source=str(path),
+        layout="CSV",
+        passed_over=[f"column {name!r}" for name in header if name and name not in COLUMNS],
+    )
+
+
+def _table(text: str, path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header and the numbered rows below it. The separator is the one that yields a header."""
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for i, (_, cells) in enumerate(rows):
+            header = [cell.lower() for cell in cells]
+            if "path" in header and "id" in header:
+                return header, [row for row in rows[i + 1 :] if any(row[1]) and row[1] != cells]
+    first = text.strip().partition("\n")[0][:80]
+    raise ValueError(
+        f"{path} has no header row with the columns 'path' and 'id' (optionally 'camera', 'split' "
+        f"and 'group'); it starts with {first!r}"
+    )
