@@ -1,0 +1,28 @@
+"""The `mcekiss` command. Torch is imported only after the arguments have been read."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from .arguments import make_parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. A user's mistake is one line on standard error and exit status 1."""
+    options = vars(make_parser().parse_args(argv))
+    try:
+        from . import commands
+
+        commands.run(options)
+    except KeyboardInterrupt:
+        print("mcekiss: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would report the pipe again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        message = " ".join(str(error).splitlines()) or type(error).__name__
+        print(f"mcekiss: error: {message}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,133 @@
+"""train, evaluate and extract: they parse, call the library and print."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from .. import experiment
+from ..data import ReIDData, demo_data, load_data, write_npz
+from ..descriptors import make_descriptor
+from ..distributed import on_first, place
+from ..extraction import Source, pick_device
+from ..model import ReIDModel
+from ..names import MODEL_FILE, RESULT_FILES
+from ..pixels import DEFAULT_SIZE
+from ..progress import show_progress
+from ..results import Results
+from .destinations import check_destinations
+from .search import search
+
+Options = dict[str, Any]
+
+
+def run(options: Options) -> None:
+    # What `fit` logs is also in its report, which the commands print.
+    logging.getLogger("mcekiss_torch").addHandler(logging.NullHandler())
+    name = options.pop("command")
+    if name == "search":
+        with show_progress():
+            return search(**options)
+    with _process_group(options), show_progress(place()[0] == 0):
+        {"train": _train, "evaluate": _evaluate, "extract": _extract}[name](options)
+
+
+def _train(options: Options) -> None:
+    data, out, overwrite = _prepare(options, MODEL_FILE)
+    model, results = experiment.train(data, **options, say=_say)
+    _say(str(model.metric.report))
+    if model.metric.calibration is None:
+        _say("Too few identities to calibrate a threshold: search will rank, but name nobody.")
+    _finish(out, results, model, overwrite)
+
+
+def _evaluate(options: Options) -> None:
+    if "model" in options and "methods" in options:
+        raise ValueError("give --model to score a saved model or --methods to refit, not both")
+    if "known_ids" in options and "model" not in options:
+        raise ValueError("--known-ids goes with --model")
+    data, out, overwrite = _prepare(options)
+    if "model" in options:
+        model = ReIDModel.load(options.pop("model"), device=options.get("device"))
+        results = experiment.score(model, data, **options, say=_say)
+    else:
+        results = experiment.compare(data, **options, say=_say)
+    _finish(out, results, None, overwrite)
+
+
+def _extract(options: Options) -> None:
+    out, overwrite = Path(options["out"]), options.get("overwrite", False)
+    if out.suffix != ".npz":
+        raise ValueError(f"expected --out to end in .npz, got {out}")
+    on_first(lambda: check_destinations([out], overwrite))
+    data = _data(options)
+    if data.features is not None:
+        raise ValueError(f"{data.source} already holds features")
+    _say(data.summary())
+    descriptor = make_descriptor(
+        options.get("features", "default"), options.get("size", DEFAULT_SIZE)
+    )
+    rows = np.arange(len(data))
+    source = Source(
+        data, descriptor, rows, pick_device(options.get("device")), "distributed" in options
+    )
+    features = source.features(rows)
+    on_first(lambda: write_npz(out, data, features, descriptor.parts, overwrite=overwrite))
+    _say(f"Wrote {out}: {len(features):,} x {features.shape[1]:,} features.")
+
+
+def _data(options: Options) -> ReIDData:
+    return load_data(options.pop("data")) if "data" in options else demo_data()
+
+
+def _prepare(options: Options, *more_files: str) -> tuple[ReIDData, Path, bool]:
+    """Read the data's listing, and settle where the outputs go."""
+    name = Path(options.get("data", "demo")).resolve().stem or "run"
+    numbered = (Path("runs", f"{name}-{i}" if i > 1 else name) for i in itertools.count(1))
+    out = Path(options.pop("out", None) or next(path for path in numbered if not path.exists()))
+    overwrite = options.pop("overwrite", False)
+    on_first(
+        lambda: check_destinations([out / file for file in (*RESULT_FILES, *more_files)], overwrite)
+    )
+    return _data(options), out, overwrite
+
+
+def _finish(out: Path, results: Results, model: ReIDModel | None, overwrite: bool) -> None:
+    _say(f"\n{results}")
+    if place()[0] == 0:
+        from ..report import save_results
+
+        files = save_results(out, results, model, overwrite=overwrite)
+        _say(f"\nWrote {', '.join(file.name for file in files)} in {out}")
+
+
+def _say(text: str) -> None:
+    if place()[0] == 0:
+        print(text, flush=True)
+
+
+@contextmanager
+def _process_group(options: Options) -> Iterator[None]:
+    """Join the job that `torchrun` describes, if it started this process."""
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "LOCAL_RANK" not in os.environ:
+        yield
+        return
+    device = pick_device(options.get("device"))
+    if device.type == "cuda":
+        options["device"] = str(pick_device(f"cuda:{os.environ['LOCAL_RANK']}"))
+        torch.cuda.set_device(options["device"])
+    # The other processes wait while the first one fits.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+    options["distributed"] = True
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

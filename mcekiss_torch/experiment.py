@@ -1,0 +1,280 @@
+"""Training, scoring and comparing methods: what the commands do, from Python."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .data.dataset import ReIDData
+from .data.layouts import load_data
+from .data.splits import Split, TrainIds, check_copies, check_split, make_splits, split_by_identity
+from .descriptors import Descriptor, make_descriptor
+from .distributed import on_first
+from .evaluation.scores import AveragePrecision
+from .evaluation.thresholds import check_rate
+from .extraction import Device, Source, pick_device
+from .files import PathLike
+from .labels import name_some
+from .metric import MCEKISS
+from .metric.settings import Settings
+from .model import Features, ReIDModel
+from .names import DEFAULT_FALSE_ACCEPT_RATE
+from .pixels import DEFAULT_SIZE
+from .progress import track
+from .results import Results
+from .trial import run_trial
+
+#: Features are extracted once for all trials if they fit in this many bytes, else once per trial.
+FEATURE_BUDGET = 4 << 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The options of `train`, `compare` and `score`, named as on the command line.
+
+    `say` receives what was found and decided, before the long work.
+    """
+
+    features: Features | None = None
+    size: Sequence[int] | None = None
+    trials: int | None = None
+    train_ids: TrainIds = None
+    splits: PathLike | None = None
+    gallery: str | None = None
+    rerank: bool = False
+    ap: AveragePrecision = "plain"
+    false_accept_rate: float = DEFAULT_FALSE_ACCEPT_RATE
+    seed: int = 0
+    device: Device = None
+    distributed: bool = False
+    form: str = "auto"
+    pca: int | None = None
+    rank: int | None = None
+    xi: float | None = None
+    steps: int | None = None
+    lr: float | None = None
+    say: Callable[[str], object] = len
+
+    def metric_options(self, method: str) -> dict[str, Any]:
+        names = ("form", "pca", "rank", "xi", "steps", "lr", "seed")
+        return asdict(Settings(method, **{name: getattr(self, name) for name in names}))
+
+
+def train(
+    data: ReIDData | PathLike, method: str = "mce", **options: Any
+) -> tuple[ReIDModel, Results]:
+    """Fit one model on the first split and score it on the test part. The options are `Plan`'s.
+
+    With `train_ids="all"` the scores are closed-set, and the model is then refitted on everything.
+    """
+    run = _Run(data, Plan(**{**options, "trials": 1}), [method], final=True)
+    (metric,), rows = run.trial(run.splits[0]), run.splits[0].train
+    if run.plan.train_ids == "all":
+        rows = np.flatnonzero(run.data.people)
+        (metric,) = run.fit(rows)
+        run.results.notes.append(f"The saved model was then refitted on all {len(rows):,} images.")
+    assert metric is not None
+    model = ReIDModel(run.descriptor, metric, run.data.ids[rows].tolist(), run.source.digests[rows])
+    return model, run.results
+
+
+def compare(
+    data: ReIDData | PathLike, methods: str | Sequence[str] | None = None, **options: Any
+) -> Results:
+    """Refit each method in every trial, on the same splits and features. The options are `Plan`'s.
+
+    The default is `mce`, or `euclidean` for data without a training part.
+    """
+    data = _loaded(data)
+    if methods is None:
+        methods = "euclidean" if data.roles is not None and "train" not in data.roles else "mce"
+    names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
+    run = _Run(data, Plan(**options), list(dict.fromkeys(names)), final=False)
+    for split in track(run.splits, "trials"):
+        run.trial(split)
+    return run.results
+
+
+def score(
+    model: ReIDModel, data: ReIDData | PathLike, *, known_ids: bool = False, **options: Any
+) -> Results:
+    """Score a fitted model, leaving out every identity and image that it was trained on.
+
+    With `known_ids`, new images of identities with a training identity's name do count.
+    """
+    data, plan = _loaded(data), Plan(**options)
+    fixed = [
+        name
+        for name in (
+            "features",
+            "size",
+            "train_ids",
+            "false_accept_rate",
+            "form",
+            "pca",
+            "rank",
+            "xi",
+            "steps",
+            "lr",
+        )
+        if getattr(plan, name) != getattr(Plan(), name)
+    ]
+    if fixed:
+        raise ValueError(f"a saved model is already fitted, so {name_some(fixed)} cannot be set")
+    plan.say(data.summary())
+    if plan.device is not None:
+        model.to(plan.device)
+    descriptor = None if data.features is not None else model.image_descriptor()
+    tested = (
+        ~data.junk
+        if data.roles is None or "query" not in data.roles
+        else ~data.junk & (data.roles != "train")
+    )
+    rows = np.flatnonzero(~data.junk if plan.splits else tested)
+    source = Source(data, descriptor, rows, model.device, plan.distributed)
+    allowed, notes = _unseen(model, source, rows, known_ids)
+    sides = [data.ids[rows]] * (plan.trials or 1)
+    if plan.splits is not None:
+        listed = make_splits(data, plan.trials or 1, splits=plan.splits, gallery=plan.gallery)
+        sides = [data.ids[np.union1d(split.query, split.gallery)] for split in listed]
+    splits = []
+    for trial, ids in enumerate(sides):
+        split = split_by_identity(data, [], ids, plan.gallery, (plan.seed, trial), allowed)
+        check_split(data, split, training=False)
+        check_copies(data, split, source.digests)
+        scope = (
+            "closed-set, with identities it was trained on"
+            if known_ids
+            else "on identities it never saw"
+        )
+        splits.append(replace(split, protocol=f"a saved model, {scope}; {split.protocol}"))
+    results = _start(data, plan, descriptor, splits, notes)
+    for split in splits:
+        (outcome,) = run_trial(source, split, [model.metric], plan.rerank, plan.ap)
+        results.methods.setdefault(model.metric.settings.method, []).append(outcome)
+    return results
+
+
+class _Run:
+    """Checks everything that can be checked, reads the images, then runs trials."""
+
+    def __init__(
+        self, data: ReIDData | PathLike, plan: Plan, methods: Sequence[str], final: bool
+    ) -> None:
+        self.data, self.plan = _loaded(data), plan
+        self.options = {method: plan.metric_options(method) for method in methods}
+        check_rate(plan.false_accept_rate)
+        device = pick_device(plan.device)
+        plan.say(self.data.summary())
+        self.splits = make_splits(
+            self.data,
+            plan.trials,
+            train_ids=plan.train_ids,
+            splits=plan.splits,
+            gallery=plan.gallery,
+            seed=plan.seed,
+            training=final or list(methods) != ["euclidean"] or plan.pca is not None,
+        )
+        self.descriptor = None
+        if self.data.features is None:
+            self.descriptor = make_descriptor(
+                "default" if plan.features is None else plan.features, plan.size or DEFAULT_SIZE
+            )
+        elif plan.features is not None or plan.size is not None:
+            raise ValueError(
+                f"{self.data.source} already holds features, so features and size cannot be set"
+            )
+        self.results = _start(self.data, plan, self.descriptor, self.splits, [])
+        rows = np.unique(np.concatenate([np.r_[s.train, s.query, s.gallery] for s in self.splits]))
+        self.source = Source(self.data, self.descriptor, rows, device, plan.distributed)
+        for split in self.splits:
+            check_copies(self.data, split, self.source.digests)
+        reused = len(self.splits) > 1 or plan.train_ids == "all"
+        if reused and self.descriptor and 4 * len(rows) * self.descriptor.width <= FEATURE_BUDGET:
+            self.source.keep_features(rows)
+
+    def trial(self, split: Split) -> Sequence[MCEKISS | None]:
+        metrics = self.fit(split.train) if len(split.train) else [None]
+        outcomes = run_trial(self.source, split, metrics, self.plan.rerank, self.plan.ap)
+        for method, outcome in zip(self.options, outcomes, strict=True):
+            self.results.methods.setdefault(method, []).append(outcome)
+        return metrics
+
+    def fit(self, rows: np.ndarray) -> Sequence[MCEKISS | None]:
+        features = self.source.features(rows)
+        return [self._fit(features, rows, options) for options in self.options.values()]
+
+    def _fit(self, features: Tensor, rows: np.ndarray, options: dict[str, Any]) -> MCEKISS:
+        metric = MCEKISS(
+            parts=self.descriptor.parts if self.descriptor else self.data.parts, **options
+        )
+        ids, cameras, groups = self.data.labels(rows)
+
+        def work() -> dict[str, Tensor]:
+            metric.fit(
+                features, ids, cameras, groups=groups, false_accept_rate=self.plan.false_accept_rate
+            )
+            return (
+                {k: v.cpu() for k, v in metric.state_dict().items()}
+                if self.plan.distributed
+                else {}
+            )
+
+        if state := on_first(work, self.plan.distributed):
+            metric.to(features.device).load_state_dict(state)
+        return metric
+
+
+def _loaded(data: ReIDData | PathLike) -> ReIDData:
+    return data if isinstance(data, ReIDData) else load_data(data)
+
+
+def _start(
+    data: ReIDData,
+    plan: Plan,
+    descriptor: Descriptor | None,
+    splits: Sequence[Split],
+    notes: list[str],
+) -> Results:
+    """Announce the split, and open the results."""
+    notes = [*notes, f"Split: {splits[0].summary(data)}."]
+    plan.say("\n".join(notes))
+    settings = {
+        name: value for name, value in vars(plan).items() if name not in ("say", "distributed")
+    }
+    settings |= {
+        "data": data.source,
+        "features": descriptor and descriptor.name,
+        "size": descriptor and list(descriptor.size),
+        "trials": len(splits),
+        "splits": plan.splits and str(plan.splits),
+        "device": str(pick_device(plan.device)),
+        "synthetic": data.source == "demo",
+    }
+    protocol = splits[0].protocol + "; re-ranked" * plan.rerank
+    if settings["synthetic"]:
+        protocol = f"synthetic people; {protocol}"
+    counts = data.counts() | splits[0].counts(data)
+    return Results(settings, counts, protocol, [*data.summary().splitlines(), *notes])
+
+
+def _unseen(
+    model: ReIDModel, source: Source, rows: np.ndarray, known_ids: bool
+) -> tuple[np.ndarray, list[str]]:
+    """Which rows may be scored, and a note of what may not."""
+    data = source.data
+    considered = np.isin(np.arange(len(data)), rows)
+    seen = considered & np.isin(source.digests, model.train_digests)
+    if not known_ids:
+        seen |= considered & data.people & np.isin(data.ids, [*model.train_ids, *data.ids[seen]])
+    if not (considered & data.people & ~seen).any():
+        raise ValueError(
+            f"the model was trained on every {'image' if known_ids else 'identity'} in {data.source}, so "
+            "nothing is left to score."
+            + " If these are new photos, or other people under the same ids, pass --known-ids"
+            * (not known_ids)
+        )
+    note = f"Left out {int(seen.sum()):,} images of {len(np.unique(data.ids[seen])):,} identities that the model was trained on."
+    return ~seen, [note] * bool(seen.any())

@@ -1,0 +1,260 @@
+"""Searching enrolled images."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import storage
+from .data.images import as_batch, digests, load_images
+from .data.layouts import list_gallery
+from .evaluation.embedding import Embedding, row_blocks
+from .evaluation.neighbors import nearest
+from .evaluation.thresholds import Threshold
+from .extraction import on_device
+from .files import PathLike, write_files
+from .labels import Labels, as_text, check_length, is_junk
+from .matrices import Matrix, as_matrix, check_finite
+from .model import ReIDModel
+from .precision import full_precision
+
+
+@dataclass(frozen=True)
+class Match:
+    """A gallery image. `path` is None for one that came from memory, `id` for an unlabelled one."""
+
+    path: str | None
+    distance: float
+    id: str | None
+    index: int
+
+
+class SearchResult(list[Match]):
+    """Matches, best first, and whether the best is close enough to name."""
+
+    def __init__(self, matches: Iterable[Match], threshold: Threshold | None) -> None:
+        super().__init__(matches)
+        self.threshold = threshold
+
+    @property
+    def is_new(self) -> bool | None:
+        """Whether nobody in the gallery is close enough; None if the model has no threshold."""
+        return None if self.threshold is None else self[0].distance > self.threshold.value
+
+    @property
+    def identity(self) -> str | None:
+        """The best match's id, or its path if it has none; None unless it is close enough."""
+        best = self[0]
+        return best.id or best.path or f"#{best.index}" if self.is_new is False else None
+
+    @property
+    def caveat(self) -> str | None:
+        if self.threshold is None:
+            return "The model has no threshold: it had too few identities to calibrate one."
+        if not self.threshold.supported:
+            return (
+                "The training data cannot support the false-accept rate asked for in a gallery of "
+                "this size, so the threshold is extrapolated. Train on more identities."
+            )
+        return None
+
+
+class Gallery:
+    """Images enrolled under a model, as it is when the gallery is made."""
+
+    def __init__(self, model: ReIDModel) -> None:
+        self.model = model
+        self.paths: list[str | None] = []
+        self.ids: list[str | None] = []
+        self._metric, self._fingerprint = model.metric.freeze(), model.fingerprint()
+        self._device, self._calibration = model.device, model.metric.calibration
+        self._digests = np.empty(0, dtype=np.int64)
+        self._chunks: list[Tensor] = []
+        self._rows: dict[str, int] = {}
+        self._size: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __repr__(self) -> str:
+        return f"Gallery({len(self):,} images)"
+
+    @torch.no_grad()
+    def add(self, images: Any, ids: Labels | None = None) -> Self:
+        """Enrol paths, PIL images or tensors, or a folder or CSV of them.
+
+        In a folder, each subfolder names an identity. A path that is already enrolled is described
+        again only if its pixels have changed. If any image is unreadable, none is added.
+        """
+        descriptor = self.model.image_descriptor()
+        if isinstance(images, str | os.PathLike) and (listed := list_gallery(Path(images))):
+            images, ids = listed[0], listed[1] if ids is None else ids
+        items = as_batch(images)
+        names = _names(ids, len(items))
+        paths = [os.fspath(item) if isinstance(item, str | os.PathLike) else None for item in items]
+        known = np.array(
+            [self._rows.get(os.path.abspath(p), -1) if p else -1 for p in paths], dtype=int
+        )
+        found: list[int] = []
+        vectors = []
+        for pixels in on_device(items, descriptor.size, self._device):
+            prints, rows = digests(pixels), known[len(found) : len(found) + len(pixels)]
+            same = rows >= 0
+            same[same] = self._digests[rows[same]] == prints[same]
+            fresh = self._metric.gallery_vectors(descriptor(pixels[torch.from_numpy(~same)]))
+            batch = fresh.new_empty((len(pixels), fresh.shape[1]))
+            batch[torch.from_numpy(~same)] = fresh
+            if same.any():
+                batch[torch.from_numpy(same)] = self.vectors[torch.from_numpy(rows[same])]
+            vectors.append(batch)
+            found += prints.tolist()
+        if vectors:
+            self._enrol(torch.cat(vectors), paths, names, np.array(found, dtype=np.int64))
+        return self
+
+    @torch.no_grad()
+    def add_features(self, features: Matrix, ids: Labels | None = None) -> Self:
+        """Enrol rows (N, D) of the features that the metric was fitted on."""
+        x = as_matrix(features).detach()
+        check_finite(x)
+        names = _names(ids, len(x))
+        chunks = [self._metric.gallery_vectors(x[rows]) for rows in row_blocks(*x.shape, 1 << 22)]
+        self._append(chunks, [None] * len(x), names, digests(x.float()))
+        return self
+
+    @property
+    def vectors(self) -> Tensor:
+        """(G, R + 1), for an inner-product index; see `FrozenMetric`."""
+        if not self._chunks:
+            raise ValueError("the gallery is empty: add images first")
+        if len(self._chunks) > 1:
+            self._chunks = [torch.cat(self._chunks)]
+        return self._chunks[0]
+
+    def search(self, query: Any, k: int = 10) -> SearchResult:
+        """The k nearest to one image, or to several images of one person by their mean distance."""
+        z = self._embed(query)
+        if not len(z):
+            raise ValueError("expected at least one query image")
+        return self._results(
+            z.query_vectors().mean(0, keepdim=True), z.norms().mean(0, keepdim=True), k
+        )[0]
+
+    def search_each(self, queries: Any, k: int = 10) -> list[SearchResult]:
+        """One search per image."""
+        z = self._embed(queries)
+        return self._results(z.query_vectors(), z.norms(), k)
+
+    @torch.no_grad()
+    def search_features(self, features: Matrix, k: int = 10) -> tuple[Tensor, Tensor]:
+        """For rows (Q, D), the distances and indices of the k nearest: both (Q, k)."""
+        x = as_matrix(features)
+        check_finite(x)
+        z = self._metric.embed(x)
+        return self._nearest(z.query_vectors(), z.norms(), k)
+
+    def threshold(self) -> Threshold | None:
+        """The largest distance that names an identity in a gallery of this size."""
+        if self._calibration is None or not len(self):
+            return None
+        if self._size is None:
+            trained = int(np.isin(self._digests, self.model.train_digests).sum())
+            self._size = (len(set(self.ids) - {None}) + self.ids.count(None), trained)
+        return self._calibration.threshold(self._size[0], len(self), self._size[1])
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the vectors, ids and absolute paths; not the images."""
+        paths = [p and os.path.abspath(p) for p in self.paths]
+        header = {"model": self._fingerprint, "paths": paths, "ids": self.ids}
+        tensors = {"vectors": self.vectors, "digests": torch.from_numpy(self._digests)}
+        write_files({Path(path): storage.pack("gallery", header, tensors)}, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: PathLike, model: ReIDModel) -> Self:
+        header, tensors = storage.unpack("gallery", path)
+        gallery = cls(model)
+        if header["model"] != gallery._fingerprint:
+            raise ValueError(
+                f"{path} was made with another model: add its images again with this one"
+            )
+        vectors = tensors["vectors"].to(next(model.metric.parameters()), copy=True)
+        gallery._append([vectors], header["paths"], header["ids"], tensors["digests"].numpy())
+        return gallery
+
+    def _enrol(
+        self,
+        vectors: Tensor,
+        paths: Sequence[str | None],
+        ids: Sequence[str | None],
+        prints: np.ndarray,
+    ) -> None:
+        """Update the paths that are known, and append the others once each."""
+        new: dict[str | int, int] = {}
+        for i, path in enumerate(paths):
+            key = i if path is None else os.path.abspath(path)
+            if isinstance(key, str) and key in self._rows:
+                row = self._rows[key]
+                self.vectors[row], self._digests[row] = vectors[i], prints[i]
+                self.ids[row] = ids[i] or self.ids[row]
+            else:
+                new[key] = i
+        rows = list(new.values())
+        self._append(
+            [vectors[rows]], [paths[i] for i in rows], [ids[i] for i in rows], prints[rows]
+        )
+
+    def _append(
+        self,
+        chunks: list[Tensor],
+        paths: list[str | None],
+        ids: list[str | None],
+        prints: np.ndarray,
+    ) -> None:
+        self._rows.update((os.path.abspath(p), i) for i, p in enumerate(paths, len(self)) if p)
+        self._chunks += chunks
+        self.paths += paths
+        self.ids += ids
+        self._digests, self._size = np.concatenate([self._digests, prints]), None
+
+    @torch.no_grad()
+    def _embed(self, images: Any) -> Embedding:
+        descriptor = self.model.image_descriptor()
+        batches = load_images(images, descriptor.size).to(self._device).split(256)
+        embedded = [self._metric.embed(descriptor(pixels)) for pixels in batches]
+        return Embedding(torch.cat([z.vectors for z in embedded]), embedded[0].weights)
+
+    def _nearest(self, queries: Tensor, norms: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if k < 1:
+            raise ValueError(f"expected k of 1 or more, got {k}")
+        with full_precision(self._device):
+            products, index = nearest(queries.to(self.vectors), self.vectors, k)
+        distances = norms[:, None] - products
+        return distances if self._metric.form == "indefinite" else distances.clamp_min(0), index
+
+    def _results(self, queries: Tensor, norms: Tensor, k: int) -> list[SearchResult]:
+        distances, index = self._nearest(queries, norms, k)
+        threshold = self.threshold()
+        return [
+            SearchResult(
+                (Match(self.paths[i], d, self.ids[i], i) for d, i in zip(*row, strict=True)),
+                threshold,
+            )
+            for row in zip(distances.tolist(), index.tolist(), strict=True)
+        ]
+
+
+def _names(ids: Labels | None, count: int) -> list[str | None]:
+    """Ids as text, and None for those that name nobody. One id alone stands for every image."""
+    if ids is None:
+        return [None] * count
+    ids = [ids] * count if isinstance(ids, str | int) else ids
+    check_length(ids, count, "ids")
+    return [
+        None if junk else name
+        for name, junk in zip(as_text(ids).tolist(), is_junk(ids), strict=True)
+    ]

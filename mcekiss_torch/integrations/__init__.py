@@ -1,0 +1,1 @@
+"""Adapters that inherit from other libraries. Import the one you need: `pml` or `sklearn`."""

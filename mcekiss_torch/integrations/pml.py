@@ -1,0 +1,68 @@
+"""MCE-KISS inside pytorch-metric-learning, for the wrappers that demand its own classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import metric as core
+
+try:
+    from pytorch_metric_learning import distances, losses
+except ImportError as error:
+    raise ImportError(
+        "these adapters need pytorch-metric-learning: install the `pml` extra"
+    ) from error
+
+
+class MCELoss(losses.BaseMetricLossFunction):
+    """`mcekiss_torch.MCELoss` as a PML loss, for `DistributedLossWrapper` and `CrossBatchMemory`.
+
+    It never gathers: under PML, the wrapper does.
+    """
+
+    def __init__(self, metric: core.MCEKISS | None = None, **options: float) -> None:
+        super().__init__()
+        self.loss = core.MCELoss(metric, distributed=False, **options)
+
+    def compute_loss(
+        self,
+        embeddings: Tensor,
+        labels: Tensor | None,
+        indices_tuple: Sequence[Tensor] | None,
+        ref_emb: Tensor,
+        ref_labels: Tensor | None,
+    ) -> dict[str, dict[str, Any]]:
+        value = self.loss(embeddings, labels, indices_tuple, ref_emb, ref_labels)
+        return {"loss": {"losses": value, "indices": None, "reduction_type": "already_reduced"}}
+
+
+class CrossBatchMemory(losses.CrossBatchMemory):
+    """PML's `CrossBatchMemory`, which admits losses by name, with `MCELoss` added."""
+
+    @staticmethod
+    def supported_losses() -> list[str]:
+        return [*losses.CrossBatchMemory.supported_losses(), "MCELoss"]
+
+
+class MCEKISSDistance(distances.BaseDistance):
+    """A metric as the `distance=` of a PML loss or miner.
+
+    PML's distances are not squared, so this is the root of δ, with δ's sign if that is negative.
+    """
+
+    def __init__(self, metric: core.MCEKISS, **options: Any) -> None:
+        super().__init__(normalize_embeddings=False, **options)
+        self.metric = metric
+
+    def compute_mat(self, query_emb: Tensor, ref_emb: Tensor) -> Tensor:
+        return _signed_root(self.metric(query_emb, ref_emb))
+
+    def pairwise_distance(self, query_emb: Tensor, ref_emb: Tensor) -> Tensor:
+        return _signed_root(self.metric.paired(query_emb, ref_emb))
+
+
+def _signed_root(squared: Tensor) -> Tensor:
+    # The root's slope is infinite at zero, which is every row's distance to itself.
+    return squared.sign() * torch.where(squared == 0, 1, squared.abs()).sqrt()

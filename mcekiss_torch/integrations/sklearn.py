@@ -1,0 +1,66 @@
+"""MCE-KISS as a scikit-learn transformer."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ..labels import Labels
+from ..metric import MCEKISS
+
+try:
+    from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError("this adapter needs scikit-learn: install the `sklearn` extra") from error
+
+_DTYPES = [np.float64, np.float32]
+
+
+class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Maps rows to vectors whose squared Euclidean distance is the fitted metric, `metric_`.
+
+    The options are `MCEKISS`'s; the form is `psd` or `cosine`. As there, the label -1 is junk.
+    """
+
+    def __init__(
+        self,
+        *,
+        form: str = "psd",
+        method: str = "mce",
+        parts: Any = None,
+        pca: int | None = None,
+        floor: float | None = None,
+        random_state: int = 0,
+    ) -> None:
+        self.form = form
+        self.method = method
+        self.parts = parts
+        self.pca = pca
+        self.floor = floor
+        self.random_state = random_state
+
+    def fit(
+        self, X: Any, y: Labels, cameras: Labels | None = None, groups: Labels | None = None
+    ) -> Self:
+        if self.form not in ("psd", "cosine"):
+            raise ValueError(f"a transformer needs the form 'psd' or 'cosine', got {self.form!r}")
+        X, y = validate_data(self, X, y, dtype=_DTYPES, ensure_min_samples=2)
+        options = self.get_params()
+        metric = MCEKISS(seed=options.pop("random_state") or 0, **options)
+        self.metric_ = metric.fit(X, y, cameras, groups=groups)
+        self._frozen = metric.freeze()
+        self._n_features_out = self._frozen.embed(X[:1]).vectors.shape[1]
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=_DTYPES, reset=False)
+        with torch.no_grad():
+            return self._frozen.embed(X).vectors.numpy().astype(X.dtype, copy=False)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

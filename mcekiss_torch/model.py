@@ -1,0 +1,155 @@
+"""A descriptor and a metric together, and their file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import storage
+from .data.dataset import ReIDData
+from .data.images import as_batch
+from .descriptors import Descriptor, make_descriptor
+from .evaluation.embedding import Embedding
+from .extraction import Device, Source, collect, on_device, pick_device
+from .files import PathLike, write_files
+from .metric import MCEKISS
+from .names import DEFAULT_FALSE_ACCEPT_RATE
+from .pixels import DEFAULT_SIZE
+
+Features = str | nn.Module | Sequence[str | nn.Module]
+
+
+class ReIDModel:
+    """Images in, distances out: a descriptor, a fitted metric and its threshold.
+
+    It records the ids and the fingerprints of the images that it was trained on, so that `score`
+    can leave them out. A model that was fitted on a feature file has no descriptor.
+    """
+
+    def __init__(
+        self,
+        descriptor: Descriptor | None,
+        metric: MCEKISS,
+        train_ids: Sequence[str],
+        train_digests: np.ndarray,
+    ) -> None:
+        self.descriptor, self.metric = descriptor, metric
+        self.train_ids, self.train_digests = (
+            sorted(set(map(str, train_ids))),
+            np.unique(train_digests),
+        )
+
+    @classmethod
+    def fit(
+        cls,
+        data: ReIDData,
+        features: Features = "default",
+        *,
+        size: Sequence[int] = DEFAULT_SIZE,
+        false_accept_rate: float = DEFAULT_FALSE_ACCEPT_RATE,
+        device: Device = None,
+        **options: Any,
+    ) -> Self:
+        """Fit on the data's training part, or on all of it if it has no split. Nothing is scored.
+
+        Further options are `MCEKISS`'s.
+        """
+        rows = np.flatnonzero(data.people & (data.roles is None or data.roles == "train"))
+        descriptor = None if data.features is not None else make_descriptor(features, size)
+        metric = MCEKISS(parts=data.parts if descriptor is None else descriptor.parts, **options)
+        source = Source(data, descriptor, rows, pick_device(device))
+        ids, cameras, groups = data.labels(rows)
+        metric.fit(
+            source.features(rows), ids, cameras, groups=groups, false_accept_rate=false_accept_rate
+        )
+        return cls(descriptor, metric, ids.tolist(), source.digests[rows])
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.metric.parameters()).device
+
+    def to(self, device: Device) -> Self:
+        self.metric.to(pick_device(device))
+        return self
+
+    def image_descriptor(self) -> Descriptor:
+        if self.descriptor is None:
+            raise ValueError(
+                "this model was fitted on a feature file, so it takes features, not images"
+            )
+        return self.descriptor
+
+    @torch.no_grad()
+    def embed(self, images: Any) -> Embedding:
+        """Paths, PIL images or tensors, projected batch by batch."""
+        descriptor, metric, items = self.image_descriptor(), self.metric.freeze(), as_batch(images)
+        empty = metric.embed(torch.empty(0, descriptor.width))
+        batches = on_device(items, descriptor.size, self.device)
+        vectors = collect(
+            (metric.embed(descriptor(pixels)).vectors for pixels in batches), len(items)
+        )
+        return Embedding(vectors, empty.weights) if len(items) else empty
+
+    def distances(self, query: Any, gallery: Any) -> Tensor:
+        """Between two sets of images: (Q, G)."""
+        z = self.embed([*(query := as_batch(query)), *as_batch(gallery)])
+        return z[: len(query)].distances(z[len(query) :])
+
+    def fingerprint(self) -> str:
+        """Equal for models that give equal vectors."""
+        tensors = {k: v for k, v in self.metric.state_dict().items() if k != "_extra_state"}
+        return storage.fingerprint(
+            {f"{self._descriptor_header()} {self.metric.form}": torch.empty(0), **tensors}
+        )
+
+    def to_bytes(self) -> bytes:
+        header = {"descriptor": self._descriptor_header(), "train_ids": self.train_ids}
+        tensors = {f"metric.{name}": value for name, value in self.metric.state_dict().items()}
+        return storage.pack(
+            "model", header, {**tensors, "train_digests": torch.from_numpy(self.train_digests)}
+        )
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        write_files({Path(path): self.to_bytes()}, overwrite=overwrite)
+
+    @classmethod
+    def load(
+        cls, path: PathLike, features: Features | None = None, *, device: Device = None
+    ) -> Self:
+        """Read a model file. `features` is needed only if the descriptor was a module of your own."""
+        header, tensors = storage.unpack("model", path)
+        saved, descriptor = header["descriptor"], None
+        if saved is not None:
+            if features is None and "module" in saved["name"].replace("-sym", "").split(","):
+                raise ValueError(
+                    f"{path} was fitted with a module of your own: pass it as `features`"
+                )
+            descriptor = make_descriptor(
+                saved["name"] if features is None else features, saved["size"]
+            )
+        digests = tensors.pop("train_digests").numpy()
+        metric = MCEKISS().to(pick_device(device))
+        metric.load_state_dict({name.removeprefix("metric."): t for name, t in tensors.items()})
+        model = cls(descriptor, metric, header["train_ids"], digests)
+        if model._descriptor_header() != saved:
+            raise ValueError(
+                f"{path} was fitted with another descriptor, or other weights: {saved['name']}"
+            )
+        return model
+
+    def __repr__(self) -> str:
+        name = "features" if self.descriptor is None else self.descriptor.name
+        return f"ReIDModel on {name}\n{self.metric.extra_repr()}"
+
+    def _descriptor_header(self) -> dict[str, Any] | None:
+        if self.descriptor is None:
+            return None
+        weights = storage.fingerprint(self.descriptor.state_dict())
+        return {
+            "name": self.descriptor.name,
+            "size": list(self.descriptor.size),
+            "weights": weights,
+        }

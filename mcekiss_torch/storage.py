@@ -1,0 +1,86 @@
+"""The container of model and gallery files: safetensors with a checked JSON header."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .files import PathLike
+
+FORMAT_VERSION = 1
+_KEY = "mcekiss-torch"
+
+
+def pack(kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
+    """A file's bytes. Float32 tensors are stored in half precision where that loses nothing."""
+    stored = {
+        name: _narrowed(tensor.detach().cpu().contiguous()) for name, tensor in tensors.items()
+    }
+    text = json.dumps(header)
+    envelope = {
+        "kind": kind,
+        "version": FORMAT_VERSION,
+        "checksum": _checksum(text, stored),
+        "header": text,
+    }
+    return safetensors.torch.save(stored, {_KEY: json.dumps(envelope)})
+
+
+def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header and tensors of a file of the given kind. Tensors may be in half precision."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no {kind} file at {path}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_KEY)
+            if text is None:
+                raise ValueError(f"{path} is a safetensors file, but not a mcekiss-torch {kind}")
+            envelope = json.loads(text)
+            if envelope["version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has format version {envelope['version']}, newer than this "
+                    f"mcekiss-torch's {FORMAT_VERSION}: upgrade to read it"
+                )
+            if envelope["kind"] != kind:
+                raise ValueError(f"{path} is a {envelope['kind']} file, not a {kind} file")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(envelope["header"], tensors) != envelope["checksum"]:
+            raise ValueError(f"{path} is damaged: its contents do not match their checksum")
+        return json.loads(envelope["header"]), tensors
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or not a mcekiss-torch {kind}: {error}") from error
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """Names these values, on any device and in any floating-point type."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        values = tensors[name].detach()
+        # Every value of a small tensor counts, and an even sample of a large one.
+        sample = values.flatten()[:: 1 + values.numel() // (1 << 19) * 2]
+        digest.update(f"{name}{tuple(values.shape)}".encode())
+        digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _narrowed(tensor: Tensor) -> Tensor:
+    if tensor.dtype != torch.float32:
+        return tensor
+    half = tensor.half()
+    return half if torch.equal(half.float(), tensor) else tensor
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> int:
+    value = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        value = zlib.crc32(
+            f"{name}{tuple(tensors[name].shape)}{tensors[name].dtype}".encode(), value
+        )
+        value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+    return value
