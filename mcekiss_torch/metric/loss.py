@@ -7,17 +7,17 @@ from torch import Tensor, nn
 
 from ..distributed import gather_rows
 from ..precision import at_least_float32, no_autocast
-from .criterion import mce_criterion, standardized
+from .criterion import mce_criterion
 from .module import MCEKISS
 from .pairs import PairLabels
-from .steps import SOFTNESS
 
 
 class MCELoss(nn.Module):
     """The mean over positive pairs of sigmoid(ξh − offset), h = δ(x, x⁺) + log Σ exp(−δ(x, x⁻)).
 
-    By default δ is `scale` times the cosine distance, and the loss has no state. With a `metric`,
-    δ is its distance, standardised over the batch's negatives, and its parameters train too.
+    By default δ is `scale` times the Euclidean distance between rows of unit length, and the loss
+    has no state. With a `metric`, δ is the root of its distance, brought to the same range by the
+    batch's mean, and its parameters train too.
     With `distributed`, the loss is over all processes' batches; DDP's averaging then gives its
     gradient. Label -1 is junk, and takes part in no pair.
     """
@@ -26,15 +26,15 @@ class MCELoss(nn.Module):
         self,
         metric: MCEKISS | None = None,
         *,
-        scale: float | None = None,
-        xi: float = 0.5,
-        offset: float = 0.0,
+        scale: float = 128.0,
+        xi: float = 0.05,
+        offset: float = 2.0,
         distributed: bool = False,
     ) -> None:
         super().__init__()
-        self.scale = (16.0 if metric is None else 1 / SOFTNESS) if scale is None else scale
-        if self.scale <= 0 or xi <= 0:
-            raise ValueError(f"expected scale and xi above zero, got {self.scale} and {xi}")
+        if scale <= 0 or xi <= 0:
+            raise ValueError(f"expected scale and xi above zero, got {scale} and {xi}")
+        self.scale = scale
         self.metric, self.xi, self.offset, self.distributed = metric, xi, offset, distributed
 
     def forward(
@@ -87,7 +87,11 @@ class MCELoss(nn.Module):
                 other = None if ref is None or theirs is None else PairLabels(theirs)
                 positive, negative = PairLabels(own, views).masks(other)
             if self.metric is not None:
-                distances = standardized(distances, negative)
+                # The loss would fall if the metric were merely scaled up.
+                typical = (distances.abs() * negative).sum() / negative.sum().clamp_min(1)
+                distances = 2 * distances / torch.where(typical > 0, typical, 1)
+            # A root that keeps the sign, and whose slope is finite at zero.
+            distances = distances * (distances.abs() + 1e-3).rsqrt()
             return mce_criterion(
                 self.scale * distances, positive, negative, self.xi, offset=self.offset
             )
@@ -97,7 +101,7 @@ class MCELoss(nn.Module):
 
 
 def cosine_distances(x: Tensor, ref: Tensor | None) -> Tensor:
-    """−cos: (N, M). The criterion does not see the constant in 1 − cos."""
+    """2 − 2 cos, the squared distance between rows of unit length: (N, M)."""
     if ref is None:
         # The norms are the product's diagonal, so nothing else has to pass over the embeddings.
         products = x @ x.T
@@ -105,7 +109,7 @@ def cosine_distances(x: Tensor, ref: Tensor | None) -> Tensor:
     else:
         products = x @ ref.T
         rows, columns = _inverse_root(x.square().sum(1)), _inverse_root(ref.square().sum(1))
-    return products * (-rows[:, None] * columns)
+    return 2 - products * (2 * rows[:, None] * columns)
 
 
 def _inverse_root(squares: Tensor) -> Tensor:

@@ -71,12 +71,10 @@ class EigenvectorTrainer:
             F.pad((1.5 * part.floor_share).sqrt(), (0, width - len(part.ratios)))
             for part, width in zip(form.parts, widths, strict=True)
         ]
-        self._mixing = [w.new_zeros(len(w), k) for w, k in zip(kept, widths, strict=True)]
-        self._gains = [w.new_zeros(len(w) + 1) for w in kept]
-        groups = [{"params": self._mixing, "lr": 1e-3}, {"params": self._gains, "lr": 1e-2}]
-        for parameter in self._mixing + self._gains:
-            parameter.requires_grad_()
-        self._optimizer = torch.optim.Adam(groups)
+        self._mixing = [
+            w.new_zeros(len(w), k).requires_grad_() for w, k in zip(kept, widths, strict=True)
+        ]
+        self._optimizer = torch.optim.Adam(self._mixing, lr=8e-4, weight_decay=1e-3)
         self.factors = [factor.detach() for factor in self._factors()]
 
     def train(self, steps: int) -> Iterator[Tensor]:
@@ -103,11 +101,11 @@ class EigenvectorTrainer:
         return result
 
     def _factors(self) -> list[Tensor]:
-        """(R, K) per part: diag(root · gain) (I + mixing)."""
+        """(R, K) per part: diag(root) (I + mixing)."""
         return [
             (mixing + torch.eye(*mixing.shape, dtype=root.dtype, device=root.device))
-            * (root * (gain[1:] + gain[0]).exp())[:, None]
-            for mixing, gain, root in zip(self._mixing, self._gains, self._roots, strict=True)
+            * root[:, None]
+            for mixing, root in zip(self._mixing, self._roots, strict=True)
         ]
 
     def _loss(self) -> Tensor:
@@ -120,5 +118,5 @@ class EigenvectorTrainer:
         ]
         z = self.embed(noisy, self._factors())
         positive, negative = self.labels[rows].masks()
-        distances = standardized(z.distances(z), negative) / SOFTNESS
-        return mce_criterion(distances, positive, negative, 1.0)
+        distances = standardized(z.distances(z), negative) / 0.1
+        return mce_criterion(distances, positive, negative, 0.5)

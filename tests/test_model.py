@@ -1,0 +1,270 @@
+"""Model files, experiments and galleries."""
+
+import json
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import nn
+from torch.testing import assert_close
+
+from mcekiss_torch import (
+    MCEKISS,
+    Gallery,
+    ReIDData,
+    ReIDModel,
+    compare,
+    demo_data,
+    evaluate,
+    load_data,
+    make_descriptor,
+    make_splits,
+    save_results,
+    score,
+    storage,
+    train,
+)
+from mcekiss_torch.descriptors.paper import PaperDescriptor
+
+from .conftest import people, write_folders
+
+QUICK = {"features": "paper", "device": "cpu"}
+
+
+def test_a_saved_model_gives_the_same_distances(model, pixels, tmp_path):
+    model.save(tmp_path / "m")
+    loaded = ReIDModel.load(tmp_path / "m", device="cpu")
+    assert torch.equal(loaded.distances(pixels[:2], pixels), model.distances(pixels[:2], pixels))
+    assert (loaded.train_ids, loaded.fingerprint()) == (model.train_ids, model.fingerprint())
+    assert (tmp_path / "m").stat().st_size < 0.6 * sum(
+        4 * t.numel() for t in model.metric.state_dict().values()
+    )
+    with pytest.raises(FileExistsError):
+        model.save(tmp_path / "m")
+
+
+def test_damaged_foreign_and_newer_files(model, tmp_path, monkeypatch):
+    good = model.to_bytes()
+    monkeypatch.setattr(storage, "FORMAT_VERSION", 2)
+    newer = model.to_bytes()
+    monkeypatch.undo()
+    cases = [
+        (b"", "damaged"),
+        (good[:-99], "damaged"),
+        (good[:-5000] + bytes([good[-5000] ^ 1]) + good[-4999:], "checksum"),
+        (good.replace(b"paper", b"lomo ", 1), "checksum"),
+        (safetensors.torch.save({"weight": torch.ones(1)}), "not a mcekiss-torch model"),
+        (storage.pack("gallery", {}, {}), "a gallery file"),
+        (newer, "upgrade"),
+    ]
+    for i, (content, cause) in enumerate(cases):
+        (tmp_path / str(i)).write_bytes(content)
+        with pytest.raises(ValueError, match=cause):
+            ReIDModel.load(tmp_path / str(i))
+
+
+def test_a_model_on_your_own_module_needs_that_module(tmp_path, pixels):
+    def network():
+        return nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d((4, 1)))
+
+    mine = network()
+    model = ReIDModel.fit(demo_data(12), mine, device="cpu")
+    model.save(tmp_path / "m")
+    assert torch.equal(
+        ReIDModel.load(tmp_path / "m", mine, device="cpu").embed(pixels).vectors,
+        model.embed(pixels).vectors,
+    )
+    with pytest.raises(ValueError, match="module of your own"):
+        ReIDModel.load(tmp_path / "m")
+    with pytest.raises(ValueError, match="other weights"):
+        ReIDModel.load(tmp_path / "m", network())
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_earlier_outputs_whole(failure, tmp_path, monkeypatch):
+    save_results(tmp_path, compare(demo_data(8), "kiss", **QUICK))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    outcomes = iter([None, None, failure])
+
+    def sync(descriptor):
+        if error := next(outcomes):
+            raise error
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(type(failure)):
+        save_results(tmp_path, compare(demo_data(8), "xqda", **QUICK), overwrite=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("method", ["mce", "mce-paper", "xqda"])
+def test_scrambling_the_test_images_leaves_the_model_unchanged(method):
+    data = demo_data(64)
+    (split,) = make_splits(data)
+    scrambled, test = data.pixels.clone(), np.r_[split.query, split.gallery]
+    scrambled[test] = torch.randint(
+        256, scrambled[test].shape, generator=torch.Generator().manual_seed(0)
+    ).byte()
+    (first, good), (second, bad) = (
+        train(d, method, **QUICK) for d in (data, replace(data, pixels=scrambled))
+    )
+    assert first.to_bytes() == second.to_bytes()
+    assert good.mean(method)["mAP"] > bad.mean(method)["mAP"]
+
+
+def test_experiments_equal_the_python_calls():
+    data, descriptor = demo_data(64), make_descriptor("paper")
+    (split,), x = make_splits(data), descriptor(data.pixels)
+    metric = MCEKISS(parts=descriptor.parts).fit(
+        x[split.train], data.ids[split.train], data.cameras[split.train]
+    )
+    expected = evaluate(
+        metric(x[split.query], x[split.gallery]), data.ids[split.query], data.ids[split.gallery]
+    )
+    assert train(data, **QUICK)[1].mean("mce") == pytest.approx(expected.summary())
+
+
+def test_features_are_extracted_once_for_all_trials_and_methods(monkeypatch):
+    described, describe = [], PaperDescriptor.describe
+    monkeypatch.setattr(
+        PaperDescriptor,
+        "describe",
+        lambda s, p, out: (described.append(len(p)), describe(s, p, out)),
+    )
+    results = compare(demo_data(20), "euclidean,kiss,mce", trials=3, **QUICK)
+    assert sum(described) == 40
+    trials = [trial["rank1"] for trial in results.as_dict()["methods"]["kiss"]["trials"]]
+    assert (results.mean("kiss")["rank1"], results.spread("kiss")["rank1"]) == (
+        np.mean(trials),
+        np.std(trials, ddof=1),
+    )
+
+
+@pytest.mark.parametrize("gallery", ["camera", "random"])
+def test_scoring_a_saved_model_leaves_out_its_training_people_under_any_name(gallery):
+    data = demo_data(24, 4)
+    model, trained = train(data, gallery=gallery, **QUICK)
+    for same in (
+        data,
+        replace(data, ids=np.char.add("x", data.ids)),
+        replace(data, pixels=data.pixels ^ 1),
+    ):
+        results = score(model, same, gallery=gallery)
+        assert (
+            results.counts["test_identities"] == 12
+            and "Left out 48 images of 12" in results.notes[-2]
+        )
+    assert score(model, data, gallery=gallery).mean("mce") == trained.mean("mce")
+
+
+def test_known_ids_are_scored_only_by_choice(model):
+    new_photos = demo_data(10, seed=7)
+    with pytest.raises(ValueError, match="trained on every identity.*--known-ids"):
+        score(model, new_photos)
+    assert "closed-set" in score(model, new_photos, known_ids=True).protocol
+    with pytest.raises(ValueError, match="trained on every image"):
+        score(model, demo_data(60, 4, seed=2), known_ids=True)
+
+
+@pytest.mark.parametrize("sides", [("train", "gallery"), ("query", "gallery")])
+def test_a_copy_across_the_split_is_caught(sides):
+    data = replace(demo_data(12), cameras=None)
+    (split,) = make_splits(data)
+    data.pixels[getattr(split, sides[1])[0]] = data.pixels[getattr(split, sides[0])[0]]
+    with pytest.raises(ValueError, match="same image is on two sides"):
+        train(data, **QUICK)
+
+
+def test_groups_keep_bursts_from_flattering_a_closed_set():
+    x, ids, _ = people(25, 5)
+    shots = x.repeat_interleave(4, 0) + 0.01 * torch.randn(
+        500, 16, generator=torch.Generator().manual_seed(0)
+    )
+    data = ReIDData(ids.repeat_interleave(4), features=shots, groups=np.arange(500) // 4 % 5)
+    flattered = compare(replace(data, groups=None), "euclidean", train_ids="all").mean("euclidean")
+    model, honest = train(data, "euclidean", train_ids="all")
+    assert flattered["rank1"] > 0.95 and honest.mean("euclidean")["rank1"] < 0.7
+    assert "closed-set" in honest.protocol and model.metric.report.rows == 500
+
+
+def test_the_report_escapes_names(tmp_path):
+    data = demo_data(8, 3)
+    write_folders(tmp_path / "<i>", replace(data, ids=np.char.add('<script>"&$', data.ids)))
+    save_results(tmp_path / "out", train(tmp_path / "<i>", **QUICK)[1])
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "<script" not in page and "<i>" not in page and "&lt;script&gt;&quot;&amp;" in page
+    assert page.count('src="') == page.count('src="data:') > 10
+    assert (
+        len(json.loads((tmp_path / "out" / "results.json").read_text())["methods"]["mce"]["cmc"])
+        == 50
+    )
+
+
+def test_search_ranks_by_the_models_distance(model, folders):
+    paths = load_data(folders).paths.tolist()
+    gallery, distances = (
+        Gallery(model).add(paths[2:50]).add(paths[50:]),
+        model.distances(paths[:2], paths[2:]),
+    )
+    for query, expected in ((paths[0], distances[0]), (paths[:2], distances.mean(0))):
+        matches = gallery.search(query, k=5)
+        assert [match.path for match in matches] == [paths[2 + i] for i in expected.argsort()[:5]]
+        assert_close(
+            torch.tensor([match.distance for match in matches]),
+            expected.sort().values[:5],
+            atol=1e-4,
+            rtol=1e-4,
+        )
+    assert len(gallery.search(Image.open(paths[0]), k=999)) == len(gallery) == 94
+    assert [found[0].index for found in gallery.search_each(paths[2:5])] == [0, 1, 2]
+
+
+def test_search_names_an_identity_or_says_new(model, folders):
+    gallery = Gallery(model).add(folders)
+    assert gallery.search(folders / "003" / "012.png").identity == "003"
+    strangers = gallery.search_each(demo_data(40, seed=9).pixels)
+    assert np.mean([found.is_new for found in strangers]) > 0.7
+    assert all((found.identity is None) == found.is_new for found in strangers)
+    assert (
+        gallery.threshold().value < Gallery(model).add(folders / "003", ids="003").threshold().value
+    )
+
+
+def test_a_gallery_is_saved_extended_and_searched_without_recomputing(model, tmp_path, monkeypatch):
+    paths = write_folders(tmp_path / "people", demo_data(4, seed=3))
+    Gallery(model).add(paths[:5]).save(tmp_path / "g")
+    paths[0].write_bytes(paths[7].read_bytes())
+    expected = Gallery(model).add(tmp_path / "people")
+    described, describe = [], PaperDescriptor.describe
+    monkeypatch.setattr(
+        PaperDescriptor,
+        "describe",
+        lambda s, p, out: (described.append(len(p)), describe(s, p, out)),
+    )
+    gallery = Gallery.load(tmp_path / "g", model).add(tmp_path / "people")
+    assert sum(described) == 4 and (gallery.paths, gallery.ids) == (expected.paths, expected.ids)
+    assert_close(gallery.vectors, expected.vectors, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="gone.png"):
+        gallery.add([paths[1], tmp_path / "gone.png"])
+    assert len(gallery) == 8
+    with pytest.raises(ValueError, match="another model"):
+        Gallery.load(tmp_path / "g", ReIDModel.fit(demo_data(6), **QUICK))
+
+
+def test_a_gallery_of_features():
+    x, ids, _ = people()
+    model = ReIDModel.fit(ReIDData(ids, features=x), device="cpu")
+    distances, index = Gallery(model).add_features(x[9:]).search_features(x[:9], 3)
+    assert_close(
+        (distances, index),
+        tuple(model.metric(x[:9], x[9:]).topk(3, largest=False)),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+    with pytest.raises(ValueError, match="feature file"):
+        Gallery(model).add("a.jpg")
+    with pytest.raises(ValueError, match="gallery is empty"):
+        Gallery(model).search_features(x)
