@@ -21,7 +21,7 @@ DATA = ROOT.parent / "shared" / "data"
 def people(identities=40, images=4, width=16, seed=0, dtype=torch.float32):
     """Features whose identity signal hides behind a few strong nuisance directions."""
     world = torch.Generator().manual_seed(width)
-    nuisance = torch.randn(max(1, width // 5), width, generator=world)
+    nuisance = torch.randn(min(max(1, width // 5), 6), width, generator=world)
     generator = torch.Generator().manual_seed(seed)
     ids = torch.arange(identities).repeat_interleave(images)
     x = torch.randn(identities, width, generator=generator)[ids]

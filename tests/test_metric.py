@@ -157,7 +157,7 @@ def test_steps_keep_eigenvalues_positive_and_eigenvectors_orthonormal(form, opti
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("method", METHODS)
 def test_every_use_agrees(method, form, width):
-    metric, x, _ = fitted(method, form, width, pca=None if width == 8 or "p" not in method else 10)
+    metric, x, _ = fitted(method, form, width, pca=10 if method in ("kiss", "mce-paper") else None)
     distances, frozen = metric(x[:7], x[7:]), metric.freeze()
     assert_close(metric(x[7:], x[:7]).T, distances)
     assert_close(metric.paired(x[:7], x[7:14]), distances.diagonal())

@@ -92,7 +92,10 @@ def calibrate(folds: Iterable[Strangers], rate: float) -> Calibration | None:
         ratios.append([int((rows <= limit).sum()), int((fold.to_training <= limit).sum())])
     if not weights:
         return None
-    curves = {kind: _table(rows, torch.cat(weights), rate) for kind, rows in nearest.items()}
+    growth = _growth(nearest["trained"], rate)
+    curves = {
+        kind: _table(rows, torch.cat(weights), rate, growth) for kind, rows in nearest.items()
+    }
     images = {kind: float(np.mean(values)) for kind, values in density.items()}
     identity_hits, image_hits = np.sum(ratios, 0)
     exponent = 0.8
@@ -114,11 +117,24 @@ def nearest_per_identity(distances: Tensor, ids: Tensor) -> Tensor:
     return result.scatter_reduce_(1, index.expand_as(distances), distances, "amin")
 
 
-def _table(folds: Sequence[Tensor], weights: Tensor, rate: float) -> tuple[list[float], float]:
+def _growth(folds: Sequence[Tensor], rate: float) -> float:
+    """The power of the gallery's size that false accepts grow with, seen on the largest galleries.
+
+    It is below 1 because a stranger who resembles one person tends to resemble several.
+    """
+    limit = torch.cat([rows[:, 0] for rows in folds]).quantile(rate)
+    hits = torch.cat([(rows <= limit).sum(1) for rows in folds]).double()
+    whole, fifth = (-math.log(max(float((kept**hits).mean()), 1e-12)) for kept in (0.0, 0.8))
+    return min(max(math.log(whole / fifth, 5), 0.7), 1.0)
+
+
+def _table(
+    folds: Sequence[Tensor], weights: Tensor, rate: float, growth: float
+) -> tuple[list[float], float]:
     """Thresholds for `SIZES`, and the largest supported size, from sorted distances to identities.
 
     A stranger within reach of k of m identities escapes a gallery of n of them with probability
-    C(m − k, n) / C(m, n). A larger gallery counts as several independent ones of size m.
+    C(m − k, n) / C(m, n). Past m, the hazard grows as a power of n.
     """
     pooled = np.sort(torch.cat([rows[rows.isfinite()] for rows in folds]).numpy())
     grid = pooled[np.unique(np.geomspace(1, len(pooled), 160).astype(int)) - 1]
@@ -145,7 +161,11 @@ def _table(folds: Sequence[Tensor], weights: Tensor, rate: float) -> tuple[list[
     table = []
     for size in SIZES:
         n = min(size, most)
-        curve, target = hazard(n), wanted * n / size
+        # The further past the data, the closer to independent searches, which is the safe side.
+        curve, target = (
+            hazard(n),
+            wanted * (n / size) ** min(1.0, growth + math.log10(size / n) / 20),
+        )
         value = float(np.interp(target, curve, grid))
         if target < curve[anchor]:
             z = [NormalDist().inv_cdf(-math.expm1(-h / n)) for h in (target, curve[anchor])]

@@ -1,6 +1,6 @@
 """The methods that choose nothing: euclidean, kiss, mce-paper and xqda."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..evaluation.embedding import Embedding
-from ..evaluation.thresholds import Strangers
+from ..evaluation.thresholds import Calibration
 from ..parts import Part, outer_blocks
 from . import settings as defaults
 from .criterion import descend, mce_criterion
-from .folds import identity_folds, sample_rows
+from .folds import Fold, identity_folds, sample_rows
 from .pairs import PairLabels, pair_covariances, second_moment
 from .pca import MAX_SIDE, fit_normalization, fit_projection
 from .problem import Fit, Labelled, seeded
@@ -20,6 +20,7 @@ from .reduction import Reduction
 from .settings import FitReport, Settings
 from .smoothing import Whitening, kept_directions
 from .spectra import Spectra, embedding, project
+from .strangers import Embedder, calibrate_folds
 
 XQDA_RIDGE = 0.001
 #: Rows per step of the paper's algorithm; with fewer in all, every step sees every row.
@@ -52,13 +53,16 @@ def fit_baseline(data: Labelled, settings: Settings, parts: Sequence[Part] | Non
         reduction.mixing = matrix.T.contiguous()
         report.ranks = [matrix.shape[1]]
 
-    def strangers() -> Iterator[Strangers]:
-        for fold in identity_folds(data.labels, generator):
-            spectra, matrix = recipe(x[fold.train], fold.train_labels, FitReport(method))
-            y = x if matrix is None else x @ matrix
-            yield fold.strangers(partial(_embed, y, spectra, form), generator)
+    def refit(fold: Fold) -> Embedder:
+        spectra, matrix = recipe(x[fold.train], fold.train_labels, FitReport(method))
+        return partial(_embed, x if matrix is None else x @ matrix, spectra, form)
 
-    return Fit([reduction], [spectra], report, strangers)
+    def calibrate(rate: float) -> Calibration | None:
+        folds = identity_folds(data.labels, generator)
+        trend = None if method == "euclidean" else refit
+        return calibrate_folds(folds, [refit(fold) for fold in folds], trend, generator, rate)
+
+    return Fit([reduction], [spectra], report, calibrate)
 
 
 def baseline_reduction(x: Tensor, settings: Settings, parts: Sequence[Part] | None) -> Reduction:

@@ -12,7 +12,7 @@ from ..labels import Labels, as_text, check_length
 from ..matrices import Matrix, as_matrix, check_finite
 from ..parts import Part
 from ..precision import full_precision
-from .automatic import fit_automatic, wide_reductions
+from .automatic import AutomaticFit, wide_reductions
 from .baselines import baseline_reduction, fit_baseline, kiss_spectra
 from .pairs import second_moment
 from .problem import Fit, Labelled, check_varied
@@ -38,7 +38,7 @@ def fit_ids(
             f"but training rows have {data.features.shape[1]}"
         )
     if settings.method in ("mce", "smoothed"):
-        fit = fit_automatic(data, settings, parts, validation)
+        fit = AutomaticFit(data, settings, parts, validation).fit()
     elif validation is None:
         fit = fit_baseline(data, settings, parts)
     else:
@@ -58,7 +58,7 @@ def fit_listed_pairs(
         )
     flags = torch.as_tensor(same, device=first.device)
     check_length(flags, len(first), "same flags")
-    if flags.ndim != 1 or not ((flags == 0) | (flags.abs() == 1)).all():
+    if flags.ndim != 1 or not ((flags == 0) | (flags.float().abs() == 1)).all():
         raise ValueError("expected `same` to hold True or 1 for one person, else False, 0 or -1")
     positive = flags > 0
     if positive.all() or not positive.any():
@@ -90,8 +90,7 @@ def fit_listed_pairs(
     shape = safe_shape(settings, 2 * pairs, pairs, max(report.ranks), x.shape[1])
     moments = (covariances(r.in_blocks(x)[:, : r.rank]) for r in reductions)
     form = ClosedForm([smooth(pair, 2 * pairs, shape.floor, x.dtype) for pair in moments], shape)
-    report.form, report.floor = shape.form, shape.floor
-    report.negative_weight, report.unit_length = shape.negative_weight, shape.unit_length
+    report.record(shape, "Without ids nothing can be held out, so the smoothing is the safe one:")
     return Fit(reductions, form.install(reductions, form.weights()), report)
 
 

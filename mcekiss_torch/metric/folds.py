@@ -1,6 +1,6 @@
 """Held-out identities, and scores on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..evaluation.embedding import Embedding
 from ..evaluation.ranking import Matches
-from ..evaluation.thresholds import Strangers
 from .pairs import PairLabels
 
 FOLDS = 5
@@ -47,20 +46,6 @@ class Fold:
         counted = ranks.first > 0
         identity = self._matches.query_ids[counted].unique(return_inverse=True)[1]
         return identity.bincount(ranks.ap[counted]) / identity.bincount()
-
-    def strangers(
-        self, embed: Callable[[Tensor], Embedding], generator: torch.Generator
-    ) -> Strangers:
-        """The held-out rows against each other and against training rows, given how rows embed."""
-        rows = sample_rows(self.train_labels, 4 * MAX_HELD_OUT, generator)
-        held, known = embed(self.held), embed(self.train[rows])
-        labels, known_labels = self.held_labels, self.train_labels[rows]
-        return Strangers(
-            labels.ids,
-            held.distances(held).masked_fill_(~self.masks[1], torch.inf),
-            known_labels.ids,
-            held.distances(known).masked_fill_(~labels.masks(known_labels)[1], torch.inf),
-        )
 
 
 def identity_folds(labels: PairLabels, generator: torch.Generator) -> list[Fold]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..distributed import on_first
 from ..evaluation.embedding import Embedding
-from ..evaluation.thresholds import Calibration, calibrate, check_rate
+from ..evaluation.thresholds import Calibration, check_rate
 from ..labels import Labels
 from ..matrices import Matrix, as_matrix
 from ..parts import Part, as_parts
@@ -105,7 +105,7 @@ class MCEKISS(nn.Module):
                     held = Labelled.of(rows, *validation[1:], role="validation")
                 fit = fit_ids(data, self.settings, self.parts, held)
                 rate = false_accept_rate
-                self._adopt(fit, x, None if rate is None else calibrate(fit.strangers(), rate))
+                self._adopt(fit, x, None if rate is None else fit.calibrate(rate))
             return {k: v.cpu() for k, v in self.state_dict().items()} if distributed else None
 
         state = on_first(work, distributed)

@@ -1,13 +1,13 @@
 """Checked training data going into a fit, and the modules coming out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..evaluation.thresholds import Strangers
+from ..evaluation.thresholds import Calibration
 from ..labels import JUNK, Labels, check_length, encode
 from ..matrices import Matrix, as_matrix, check_finite
 from .pairs import PairLabels
@@ -73,8 +73,8 @@ class Fit:
     reductions: Sequence[Reduction]
     spectra: Sequence[Spectra]
     report: FitReport
-    #: Held-out identities under the fits that never saw them, to calibrate a threshold on.
-    strangers: Callable[[], Iterable[Strangers]] = tuple
+    #: Calibrates a threshold for a false-accept rate, on held-out identities.
+    calibrate: Callable[[float], Calibration | None] = lambda rate: None
 
 
 def seeded(seed: int) -> torch.Generator:

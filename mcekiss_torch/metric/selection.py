@@ -8,8 +8,8 @@ from torch import Tensor
 from ..names import FORMS
 from .folds import Fold, held_out_precision, improves
 from .pairs import pair_covariances
-from .settings import Settings
-from .smoothing import ClosedForm, Shape, Whitening, smooth
+from .settings import Settings, Shape
+from .smoothing import ClosedForm, Whitening, smooth
 
 NEGATIVE_WEIGHTS = (1.0, 0.9, 0.7, 0.3)
 LEAST_FLOOR, MOST_FLOOR = 1e-6, 100.0

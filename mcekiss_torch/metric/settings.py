@@ -36,6 +36,23 @@ class Settings:
             raise ValueError(f"expected steps of zero or more, got {self.steps}")
 
 
+@dataclass(frozen=True)
+class Shape:
+    """The closed form's choices."""
+
+    form: str
+    #: β over the mean eigenvalue of Σ₀.
+    floor: float
+    #: γ. Below 1, directions that the training rows do not span keep some weight.
+    negative_weight: float
+    #: Whether a row is scaled to length 1 under Σ₁ + βI, which evens out how close rows are to all.
+    unit_length: bool
+
+    @property
+    def has_tail(self) -> bool:
+        return self.negative_weight < 1
+
+
 @dataclass
 class FitReport:
     """What `fit` chose and why. Print it."""
@@ -58,6 +75,14 @@ class FitReport:
     held_out: dict[str, float] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def record(self, shape: Shape, why: str) -> None:
+        self.form, self.floor = shape.form, shape.floor
+        self.negative_weight, self.unit_length = shape.negative_weight, shape.unit_length
+        self.notes.append(
+            f"{why} a floor of {shape.floor:.2g} mean eigenvalues, a negative weight of "
+            f"{shape.negative_weight:g}{', rows of unit length' * shape.unit_length}."
+        )
 
     def lines(self) -> list[str]:
         data = f"{self.rows:,} rows" + (

@@ -10,24 +10,8 @@ from torch import Tensor
 from ..evaluation.embedding import Embedding
 from ..precision import inner
 from .reduction import Reduction, compact
+from .settings import Shape
 from .spectra import Spectra, embedding, join, unit_rows
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The closed form's choices."""
-
-    form: str
-    #: β over the mean eigenvalue of Σ₀.
-    floor: float
-    #: γ. Below 1, directions that the training rows do not span keep some weight.
-    negative_weight: float
-    #: Whether a row is scaled to length 1 under Σ₁ + βI, which evens out how close rows are to all.
-    unit_length: bool
-
-    @property
-    def has_tail(self) -> bool:
-        return self.negative_weight < 1
 
 
 @dataclass(frozen=True)

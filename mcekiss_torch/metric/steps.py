@@ -12,7 +12,8 @@ from .criterion import descend, mce_criterion, standardized
 from .folds import sample_rows
 from .pairs import PairLabels
 from .selection import FoldFits
-from .smoothing import ClosedForm, Shape, kept_directions, spread
+from .settings import Shape
+from .smoothing import ClosedForm, kept_directions, spread
 from .spectra import Spectra, embedding, join, unit_rows
 
 #: The width of the soft minimum over negatives, in deviations of their distances.
