@@ -64,6 +64,7 @@ class AutomaticFit:
         self.report = FitReport(settings.method)
         self.identities = len(data.labels.paired_identities())
         self.step_limit = 0 if settings.method == "smoothed" else settings.steps
+        self._fold_forms: dict[int, ClosedForm] = {}
         everyone = torch.arange(len(data.labels), device=data.features.device)
         self.whole = Fold(everyone, data.labels, everyone, data.labels)
         if validation is None:
@@ -90,13 +91,14 @@ class AutomaticFit:
             return self._final(shape, None, reductions, [])
 
         fits = FoldFits(self.coordinates, report.ranks, self.folds)
-        shape = choose_shape(fits, shape, self.settings, len(x) > SCARCE * max(report.ranks))
+        plentiful = len(x) > SCARCE * max(report.ranks)
+        report.held_out["cosine"] = float(cosine.precision.mean())
+        if cosine.flattered():
+            return self._flattered(fits, cosine, reductions, plentiful)
+        shape = choose_shape(fits, shape, self.settings, plentiful)
         held_out = "the validation" if self.validation else f"{len(self.folds)} folds of held-out"
         report.record(shape, f"Chosen on {held_out} identities:")
-        report.held_out["cosine"] = float(cosine.precision.mean())
         report.held_out["closed form"] = float(fits.precision(shape).mean())
-        if cosine.unbeatable():
-            return cosine.fit(self.settings, report.held_out, self.generator)
         correction = self._train_spectra(fits, shape)
         forms, scores = fits.forms(shape), fits.precision(shape, correction)
         self._fold_forms = {id(fold): form for fold, form in zip(self.folds, forms, strict=True)}
@@ -106,6 +108,25 @@ class AutomaticFit:
         if cosine.wins(scores):
             return cosine.fit(self.settings, report.held_out, self.generator)
         return self._final(shape, correction, reductions, embedders)
+
+    def _flattered(
+        self, fits: FoldFits, cosine: PlainCosine, reductions: Sequence[Reduction], plentiful: bool
+    ) -> Fit:
+        """The folds cannot rank the candidates, so take a mild one if there is data for it."""
+        form = "psd" if self.settings.form == "auto" else self.settings.form
+        shape = Shape(form, self.settings.floor or 0.5, 0.6, unit_length=True)
+        scores = self.report.held_out
+        scores["closed form"] = float(fits.precision(shape).mean())
+        ample = plentiful and self.identities >= MIN_EIGENVECTOR_IDENTITIES
+        if not ample or scores["closed form"] < scores["cosine"] - 0.003:
+            return cosine.fit(self.settings, scores, self.generator)
+        self.report.record(
+            shape,
+            f"Plain cosine already has a held-out mAP of {scores['cosine']:.1%}, as if a network had "
+            "been trained on these identities. Without others as validation, the fit stays mild:",
+        )
+        embedders = [self._refit(shape, None, fold) for fold in self.folds]
+        return self._final(shape, None, reductions, embedders)
 
     def _closed_form(self, shape: Shape, fold: Fold) -> ClosedForm:
         covariances = (

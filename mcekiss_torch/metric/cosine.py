@@ -47,8 +47,8 @@ class PlainCosine:
         fold = Fold(rows, labels, rows, labels)
         return improves(fold.precision(self.embed(rows)), fold.precision(Embedding(x - x.mean(0))))
 
-    def unbeatable(self) -> bool:
-        """Whether no gain on these folds could be trusted."""
+    def flattered(self) -> bool:
+        """Whether the folds are too easy to tell what would help new people."""
         return (
             self.validation is None and not self.declared and bool(self.precision.mean() > SOLVED)
         )

@@ -26,8 +26,8 @@ class MCELoss(nn.Module):
         self,
         metric: MCEKISS | None = None,
         *,
-        scale: float = 128.0,
-        xi: float = 0.05,
+        scale: float = 192.0,
+        xi: float = 0.03,
         offset: float = 2.0,
         distributed: bool = False,
     ) -> None:
