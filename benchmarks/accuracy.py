@@ -14,10 +14,11 @@ from .harness import duration, peak_gigabytes, print_header, print_row
 from .inputs import VIPER
 
 PUBLISHED = "--data {viper} --splits {splits}"
+PAPER = f"evaluate {PUBLISHED} --features paper"
 FEW = "--data {viper} --train-ids 100 --trials 10"
 RUNS = {
-    "paper": f"evaluate {PUBLISHED} --features paper --methods euclidean,kiss,mce-paper,smoothed,mce",
-    "paper-random": f"evaluate {PUBLISHED} --features paper --methods kiss,mce-paper --gallery random",
+    "paper": f"{PAPER} --methods euclidean,kiss,mce-paper,smoothed,mce",
+    "paper-random": f"{PAPER} --methods kiss,mce-paper --gallery random",
     "paper-100": f"evaluate {FEW} --features paper --methods kiss,mce-paper,mce",
     "viper-train": "train --data {viper}",
     "viper": f"evaluate {PUBLISHED}",

@@ -113,11 +113,12 @@ def learner(name, device):
     else:
         make = _metric_learn(name.split()[1])
     x, ids, rank1 = viper_at_100_dimensions()
-    return lambda: rank1(
-        lambda q, g, m=make(random_state=0).fit(x, ids): inputs.squared_distances(
-            m.transform(q), m.transform(g)
-        )
-    )  # noqa: B008
+
+    def work():
+        transform = make(random_state=0).fit(x, ids).transform
+        return rank1(lambda q, g: inputs.squared_distances(transform(q), transform(g)))
+
+    return work
 
 
 def _metric_learn(name):

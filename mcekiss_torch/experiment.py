@@ -271,10 +271,13 @@ def _unseen(
         seen |= considered & data.people & np.isin(data.ids, [*model.train_ids, *data.ids[seen]])
     if not (considered & data.people & ~seen).any():
         raise ValueError(
-            f"the model was trained on every {'image' if known_ids else 'identity'} in {data.source}, so "
-            "nothing is left to score."
+            f"the model was trained on every {'image' if known_ids else 'identity'} in "
+            f"{data.source}, so nothing is left to score."
             + " If these are new photos, or other people under the same ids, pass --known-ids"
             * (not known_ids)
         )
-    note = f"Left out {int(seen.sum()):,} images of {len(np.unique(data.ids[seen])):,} identities that the model was trained on."
+    note = (
+        f"Left out {int(seen.sum()):,} images of {len(np.unique(data.ids[seen])):,} identities "
+        "that the model was trained on."
+    )
     return ~seen, [note] * bool(seen.any())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import storage
 from .data.images import as_batch, digests, load_images
-from .data.layouts import list_gallery
+from .data.layouts import in_one_camera_folder, list_gallery
 from .evaluation.embedding import Embedding, row_blocks
 from .evaluation.neighbors import nearest
 from .evaluation.thresholds import Threshold
@@ -65,10 +65,14 @@ class SearchResult(list[Match]):
 
 
 class Gallery:
-    """Images enrolled under a model, as it is when the gallery is made."""
+    """Images enrolled under a model, as it is when the gallery is made.
 
-    def __init__(self, model: ReIDModel) -> None:
-        self.model = model
+    `cross_camera` says that no query shares a camera with the gallery, which allows a looser
+    threshold. By default that is assumed only if all images are in one folder named like a camera.
+    """
+
+    def __init__(self, model: ReIDModel, *, cross_camera: bool | None = None) -> None:
+        self.model, self.cross_camera = model, cross_camera
         self.paths: list[str | None] = []
         self.ids: list[str | None] = []
         self._metric, self._fingerprint = model.metric.freeze(), model.fingerprint()
@@ -76,7 +80,7 @@ class Gallery:
         self._digests = np.empty(0, dtype=np.int64)
         self._chunks: list[Tensor] = []
         self._rows: dict[str, int] = {}
-        self._size: tuple[int, int] | None = None
+        self._size: tuple[int, int, bool] | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -123,7 +127,10 @@ class Gallery:
         x = as_matrix(features).detach()
         check_finite(x)
         names = _names(ids, len(x))
-        chunks = [self._metric.gallery_vectors(x[rows]) for rows in row_blocks(*x.shape, 1 << 22)]
+        chunks = [
+            self._metric.gallery_vectors(x[rows])
+            for rows in row_blocks(len(x), x.shape[1], 1 << 22)
+        ]
         self._append(chunks, [None] * len(x), names, digests(x.float()))
         return self
 
@@ -164,8 +171,11 @@ class Gallery:
             return None
         if self._size is None:
             trained = int(np.isin(self._digests, self.model.train_digests).sum())
-            self._size = (len(set(self.ids) - {None}) + self.ids.count(None), trained)
-        return self._calibration.threshold(self._size[0], len(self), self._size[1])
+            one_camera = len(self._rows) == len(self) and in_one_camera_folder(self._rows)
+            self._size = (len(set(self.ids) - {None}) + self.ids.count(None), trained, one_camera)
+        identities, trained, one_camera = self._size
+        apart = one_camera if self.cross_camera is None else self.cross_camera
+        return self._calibration.threshold(identities, len(self), trained, apart)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the vectors, ids and absolute paths; not the images."""

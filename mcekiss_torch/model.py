@@ -119,11 +119,11 @@ class ReIDModel:
     def load(
         cls, path: PathLike, features: Features | None = None, *, device: Device = None
     ) -> Self:
-        """Read a model file. `features` is needed only if the descriptor was a module of your own."""
+        """Read a model file. `features` is needed only for a descriptor of your own."""
         header, tensors = storage.unpack("model", path)
         saved, descriptor = header["descriptor"], None
         if saved is not None:
-            if features is None and "module" in saved["name"].replace("-sym", "").split(","):
+            if features is None and "module" in saved["name"].split(","):
                 raise ValueError(
                     f"{path} was fitted with a module of your own: pass it as `features`"
                 )

@@ -1,6 +1,6 @@
 """The names that options take. No torch here, so that `--help` can list them at once."""
 
-DEFAULT_FEATURES = "gog-fast,lomo-sym,paper-sym"
+DEFAULT_FEATURES = "gog-fast,lomo-sym,paper-sym-whole"
 METHODS = ("euclidean", "kiss", "smoothed", "mce-paper", "mce", "xqda")
 FORMS = ("indefinite", "psd", "cosine")
 GALLERY_RULES = ("camera", "random")

@@ -17,7 +17,7 @@ TITLES = {"rank1": "rank-1", "rank5": "rank-5", "rank10": "rank-10", "rank20": "
 
 @dataclass(frozen=True)
 class Strip:
-    """A query and its nearest gallery images: uint8 pixels (1 + k, 3, H, W), with a caption each."""
+    """A query and its nearest gallery images: uint8 pixels (1 + k, 3, H, W), each captioned."""
 
     pixels: Tensor
     captions: list[str]
@@ -69,7 +69,8 @@ class Results:
         scores = trials[0].scores
         repeats = f"mean ± deviation over {len(trials)} trials" if len(trials) > 1 else "one trial"
         skipped = f", {scores.skipped:,} without a match skipped" if scores.skipped else ""
-        return f"Protocol: {self.protocol}; {repeats}; {scores.queries:,} queries counted{skipped}; {scores.ap} AP."
+        counted = f"{scores.queries:,} queries counted{skipped}"
+        return f"Protocol: {self.protocol}; {repeats}; {counted}; {scores.ap} AP."
 
     def rows(self) -> list[list[str]]:
         """The table in percent, header first."""
@@ -89,8 +90,8 @@ class Results:
             if rates := self.open_set(method):
                 lines.append(
                     f"{method}: asked for {rates['asked']:.1%} false accepts per search, reached "
-                    f"{rates['false_accept_rate']:.1%}, and named {rates['true_accept_rate']:.1%} of "
-                    "enrolled queries correctly."
+                    f"{rates['false_accept_rate']:.1%}, and named "
+                    f"{rates['true_accept_rate']:.1%} of enrolled queries correctly."
                     + " The training data cannot support that rate for this gallery."
                     * (not rates["supported"])
                 )

@@ -59,7 +59,13 @@ def run_trial(
         if metric is not None and metric.calibration is not None:
             identities = len(np.unique(data.ids[split.gallery]))
             size = len(split.gallery)
-            threshold = metric.calibration.threshold(identities, size, size * split.closed_set)
+            views = data.views
+            apart = (
+                views is not None and not np.isin(views[split.query], views[split.gallery]).any()
+            )
+            threshold = metric.calibration.threshold(
+                identities, size, size * split.closed_set, apart
+            )
             open_set = {"asked": metric.calibration.rate, "threshold": threshold.value}
             open_set |= {"supported": threshold.supported, **closest.rates(threshold.value)}
         strips = (
@@ -67,7 +73,9 @@ def run_trial(
             if data.features is not None
             else _strips(source, split, query, gallery, matches, closest)
         )
-        trials.append(Trial(scores, metric and metric.report, closest, open_set, strips))
+        trials.append(
+            Trial(scores, None if metric is None else metric.report, closest, open_set, strips)
+        )
     return trials
 
 

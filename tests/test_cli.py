@@ -50,7 +50,8 @@ def test_the_demo_says_it_is_synthetic_and_writes_everything(tmp_path):
 
 @pytest.mark.parametrize("command", ["", "train", "evaluate", "extract", "search"])
 def test_help_does_not_import_torch(command):
-    code = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; from mcekiss_torch.cli import main; main()"
+    code = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None\n"
+    code += "from mcekiss_torch.cli import main; main()"
     assert "usage: mcekiss" in run_python("-c", code, *command.split(), "--help")
 
 

@@ -197,8 +197,7 @@ def test_eigenvector_steps_help_where_the_noise_is_not_gaussian(form):
         found[method] = evaluate_features(
             x[::6], x[1::6], ids[::6], ids[1::6], metric=metric
         ).mean_ap
-    assert "steps on the eigenvectors" in repr(metric.report)
-    assert found["mce"] >= found["smoothed"]
+    assert metric.report.eigenvector_steps and found["mce"] > found["smoothed"] + 0.005
 
 
 def test_cosine_wins_on_embeddings_that_already_separate_people(caplog):

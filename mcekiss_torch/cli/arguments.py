@@ -62,6 +62,9 @@ def make_parser() -> argparse.ArgumentParser:
         "-k", "--k", "--top", dest="k", type=int, help="matches per query (default: 10)"
     )
     search.add_argument("--same-person", action="store_true", help="all the queries are one person")
+    search.add_argument(
+        "--cross-camera", action="store_true", help="no query shares a camera with the gallery"
+    )
     search.add_argument("--json", action="store_true", help="print JSON instead of a table")
     search.add_argument("--picture", metavar="FILE", help="also draw the matches in a .png or .jpg")
     search.add_argument(
@@ -75,7 +78,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="VIPeR, Market-1501, a folder per identity, a CSV, an .npz or a .mat (default: synthetic people)",
+        help="VIPeR, Market-1501, a folder per identity, a CSV, an .npz or a .mat "
+        "(default: synthetic people)",
     )
     group.add_argument(
         "--features",

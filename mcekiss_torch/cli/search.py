@@ -24,6 +24,7 @@ def search(
     queries: Sequence[str] = (),
     k: int = 10,
     same_person: bool = False,
+    cross_camera: bool | None = None,
     json: bool = False,
     picture: str | None = None,
     save_gallery: str | None = None,
@@ -56,6 +57,7 @@ def search(
         else []
     )
     enrolled = Gallery(loaded) if saved is None else Gallery.load(saved, loaded)
+    enrolled.cross_camera = cross_camera
     for source in sources:
         enrolled.add(source)
     if save_gallery:

@@ -127,7 +127,7 @@ class ReIDData:
         return column
 
     def _refuse(self, wrong: np.ndarray, cause: str) -> None:
-        names = [self.name(row) for row in np.flatnonzero(wrong & ~self.junk)]
+        names = [self.name(row) for row in np.flatnonzero(wrong & ~self.junk).tolist()]
         if names:
             raise ValueError(
                 f"{self.source}: {len(names)} image(s) have {cause}: {name_some(names)}"

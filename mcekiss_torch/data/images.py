@@ -30,14 +30,14 @@ def as_batch(images: Any) -> Sequence[ImageLike]:
     """One image or several, as a sequence of images."""
     is_array = isinstance(images, Tensor | np.ndarray) and images.ndim > 1
     if is_array and images.ndim != 3:
-        return images  # type: ignore[no-any-return]
+        return images
     if is_array or isinstance(images, str | os.PathLike | Image.Image):
         return [images]
     return list(images)
 
 
 def load_images(images: Any, size: Size = DEFAULT_SIZE) -> Tensor:
-    """Paths, PIL images or tensors -> uint8 (N, 3, *size). One error names every unreadable file."""
+    """Paths, PIL images or tensors -> uint8 (N, 3, *size). One error names all bad files."""
     items = as_batch(images)
     pixels = torch.empty((len(items), 3, *size), dtype=torch.uint8)
     start = 0

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -22,16 +23,17 @@ LAYOUTS = (
 )
 _MARKET = {"bounding_box_train": "train", "query": "query", "bounding_box_test": "gallery"}
 _VIPER = {"cam_a": "a", "cam_b": "b"}
+_CAMERA = r"cam(era)?[ _-]?\d+|cam(era)?[ _-][a-z]|cam[ab]"
 # Folders named like this are splits or cameras: reading them as identities would be wrong.
 _NOT_AN_IDENTITY = re.compile(
     r"((image|bounding)_?(box_)?)?(train(ing)?|test(ing)?|val(id(ation)?)?|query|gallery|probe)"
-    r"([ _-]?(all|set|images))?|cam(era)?[ _-]?\d+|cam(era)?[ _-][a-z]|cam[ab]|images|gt_bbox",
+    rf"([ _-]?(all|set|images))?|{_CAMERA}|images|gt_bbox",
     re.IGNORECASE,
 )
 
 
 def load_data(path: PathLike) -> ReIDData:
-    """Read a data set folder, a folder per identity, a CSV, an .npz or a .mat. No image is opened."""
+    """Read a data set folder, a folder per identity, a CSV, an .npz or a .mat, but no image."""
     path = Path(path).expanduser()
     if path.is_dir():
         return _read_folder(path)
@@ -60,6 +62,13 @@ def list_gallery(path: Path) -> tuple[list[str], list[str]] | None:
     tops = [image.relative_to(path).parts[:-1] for image in images]
     ids = [top[0] if top and not _NOT_AN_IDENTITY.fullmatch(top[0]) else "" for top in tops]
     return [str(image) for image in images], ids
+
+
+def in_one_camera_folder(paths: Iterable[str]) -> bool:
+    folders = {os.path.dirname(path) for path in paths}
+    return len(folders) == 1 and bool(
+        re.fullmatch(_CAMERA, os.path.basename(folders.pop()).lower())
+    )
 
 
 def find_images(folder: Path) -> tuple[list[Path], list[str]]:
@@ -136,7 +145,7 @@ def _read_named(root: Path, folders: dict[str, str], pattern: str, layout: str) 
     first, second = (sorted(ids[labels == camera]) for camera in folders.values())
     if first != second or len(set(first)) < len(first):
         raise ValueError(
-            f"{root} resembles {layout}, but its ids do not have one image from each camera. {LAYOUTS}"
+            f"{root} resembles {layout}, but not every id has one image per camera. {LAYOUTS}"
         )
     return ReIDData(ids, paths, labels, source=str(root), layout=layout, passed_over=passed_over)
 

@@ -34,7 +34,7 @@ class VIPeRPairs(Dataset[Pair]):
         data = load_data(root)
         if data.layout != "VIPeR":
             raise ValueError(f"expected VIPeR's cam_a/ and cam_b/ in {root}, found {data.layout}")
-        assert data.paths is not None
+        assert data.paths is not None and data.cameras is not None
         numbers = data.ids.astype(int)
         people = np.unique(numbers if ids is None else as_text(list(ids)).astype(int))
         absent = np.setdiff1d(people, numbers).tolist()

@@ -160,7 +160,7 @@ def check_split(data: ReIDData, split: Split, training: bool = True) -> None:
     units = data.units()
     if training and not len(split.train):
         raise ValueError(
-            f"{data.source} has no training part: score it with the euclidean method or a saved model"
+            f"{data.source} has no training part: score it as it is (euclidean) or with a model"
         )
     if training:
         first = split.train[np.unique(units[split.train], return_index=True)[1]]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from ..names import DEFAULT_FEATURES
+from ..parts import Part, outer_blocks
 from ..pixels import DEFAULT_SIZE
 from .backbones import ModuleDescriptor, TimmDescriptor
 from .base import Concatenated, Descriptor, Symmetric
@@ -25,7 +26,8 @@ def make_descriptor(
     """Build a descriptor from a comma list of names, from modules, or from a list of both.
 
     The names are `paper`, `lomo`, `gog`, `gog-fast`, `timm:NAME` and `default`. The ending `-sym`
-    averages one over the image and its mirror image. `size` is the working (height, width).
+    averages one over the image and its mirror image, and `-whole` makes it a single part.
+    `size` is the working (height, width).
     """
     if isinstance(features, Descriptor):
         return features
@@ -40,8 +42,13 @@ def make_descriptor(
 def _named(name: str, size: Sequence[int]) -> Descriptor:
     if name == "default":
         return make_descriptor(DEFAULT_FEATURES, size)
-    if name.endswith("-sym") and name != "default-sym":
-        return Symmetric(_named(name.removesuffix("-sym"), size))
+    stem, _, ending = name.rpartition("-")
+    if ending in ("sym", "whole") and not stem.startswith("default"):
+        descriptor = _named(stem, size)
+        if ending == "sym":
+            return Symmetric(descriptor)
+        descriptor.name, descriptor.parts = name, (Part(stem, outer_blocks(descriptor.parts)),)
+        return descriptor
     if name.startswith("timm:"):
         return TimmDescriptor(name.removeprefix("timm:"), size)
     if name not in _BUILT_IN:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..parts import Part, as_parts, consecutive
+from ..parts import Part, as_parts
 from ..pixels import DEFAULT_SIZE
-from .base import Descriptor
+from .base import Descriptor, strip_parts
 
 STRIPES = 8
 
@@ -61,16 +61,7 @@ class TimmDescriptor(Descriptor):
         self.network = _load_backbone(model)
         config = self.network.pretrained_cfg
         self._mean, self._std = config["mean"], config["std"]
-        channels = self.network.feature_info.channels()
-        stages = consecutive([STRIPES * c for c in channels])
-        groups = {"": (0, STRIPES), " upper": (0, 3), " middle": (3, 5), " lower": (5, STRIPES)}
-        self.parts = tuple(
-            Part(
-                self.name + suffix,
-                tuple((s + a * c, s + b * c) for (s, _), c in zip(stages, channels, strict=True)),
-            )
-            for suffix, (a, b) in groups.items()
-        )
+        self.parts = strip_parts(self.name, self.network.feature_info.channels(), STRIPES, (3, 5))
 
     def describe(self, pixels: Tensor, out: Tensor) -> None:
         images = F.interpolate(pixels / 255, scale_factor=2, mode="bilinear")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..parts import Part
+from ..parts import Part, consecutive
 from ..pixels import DEFAULT_SIZE, Size, to_pixels
 from ..precision import full_precision
 
@@ -59,6 +59,24 @@ class Descriptor(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.name}, size={self.size}, width={self.width}, parts={len(self.parts)}"
+
+
+def strip_parts(
+    name: str, widths: Sequence[int], strips: int, cuts: tuple[int, int]
+) -> tuple[Part, ...]:
+    """The whole, then the upper, middle and lower strips, of blocks that each run top to bottom.
+
+    `widths` holds each block's columns per strip, and `cuts` the first middle and lower strips.
+    """
+    starts = [start for start, _ in consecutive([strips * width for width in widths])]
+    groups = {"": (0, strips), " upper": (0, cuts[0]), " middle": cuts, " lower": (cuts[1], strips)}
+    return tuple(
+        Part(
+            name + suffix,
+            tuple((s + a * w, s + b * w) for s, w in zip(starts, widths, strict=True)),
+        )
+        for suffix, (a, b) in groups.items()
+    )
 
 
 class Concatenated(Descriptor):

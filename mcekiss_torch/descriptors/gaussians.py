@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def log_gaussian(mean: Tensor, covariance: Tensor, squarings: int) -> Tensor:
-    """log of [[Σ + μμ', μ], [μ', 1]] scaled to determinant 1: (..., p), (..., p, p) -> (..., p+1, p+1)."""
+    """log of [[Σ + μμ', μ], [μ', 1]] scaled to determinant 1: (..., p + 1, p + 1)."""
     p = mean.shape[-1]
     lifted = torch.cat([mean, torch.ones_like(mean[..., :1])], -1)
     matrix = lifted[..., :, None] * lifted[..., None, :]

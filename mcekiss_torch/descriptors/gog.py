@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parts import Part, consecutive
 from ..pixels import DEFAULT_SIZE
-from .base import Descriptor
+from .base import Descriptor, strip_parts
 from .color import chromaticity, hsv, lab, mix
 from .gaussians import add_ridge, log_gaussian, upper_triangle
 
-STRIPS = 7
+STRIPS, CUTS = 7, (2, 4)
 RIDGE = 0.001
 
 
@@ -28,7 +27,7 @@ class GOG(Descriptor):
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__(size)
-        self.parts = strip_parts(self.name, [1081, 1081, 1081, 703])
+        self.parts = strip_parts(self.name, [1081, 1081, 1081, 703], STRIPS, CUTS)
 
     def describe(self, pixels: Tensor, out: Tensor) -> None:
         rgb = pixels.float()
@@ -44,25 +43,12 @@ class GOG(Descriptor):
             out[:, start:stop] = upper_triangle(logs).flatten(1)
 
 
-def strip_parts(name: str, widths: Sequence[int]) -> tuple[Part, ...]:
-    """The whole, then the upper, middle and lower strips; one block per colour space in each."""
-    spaces = consecutive([STRIPS * width for width in widths])
-    groups = {"": (0, STRIPS), " upper": (0, 2), " middle": (2, 4), " lower": (4, STRIPS)}
-    return tuple(
-        Part(
-            name + suffix,
-            tuple((s + a * w, s + b * w) for (s, _), w in zip(spaces, widths, strict=True)),
-        )
-        for suffix, (a, b) in groups.items()
-    )
-
-
 def color_spaces(rgb: Tensor) -> list[Tensor]:
     return [rgb / 255, lab(rgb), hsv(rgb), chromaticity(rgb)]
 
 
 def oriented_gradients(rgb: Tensor, padding: str = "constant") -> Tensor:
-    """Gradient magnitude, shared between the nearest two of down, left, up and right: (B, 4, H, W)."""
+    """Gradient magnitude, split between the nearest two of down, left, up, right: (B, 4, H, W)."""
     luma = mix(rgb, 65.481, 128.553, 24.966).div_(255).round_().div_(235)
     padded = F.pad(luma, (1, 1, 1, 1), mode=padding)
     across = padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2]

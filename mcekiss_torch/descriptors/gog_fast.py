@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..pixels import DEFAULT_SIZE
-from .base import Descriptor
+from .base import Descriptor, strip_parts
 from .color import hsv, log_opponent, mix
 from .gaussians import add_ridge, log_gaussian
-from .gog import oriented_gradients, strip_moments, strip_parts
+from .gog import CUTS, STRIPS, oriented_gradients, strip_moments
 
 SPACES, SHARED = 3, 6  # colour spaces; channels common to all: four gradients, row and column
 PATCH = 6
@@ -35,7 +35,8 @@ class FastGOG(Descriptor):
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__(size)
-        self.parts = strip_parts(self.name, [len(_mirror_pairs(torch.device("cpu"))[0])] * SPACES)
+        width = len(_mirror_pairs(torch.device("cpu"))[0])
+        self.parts = strip_parts(self.name, [width] * SPACES, STRIPS, CUTS)
 
     def describe(self, pixels: Tensor, out: Tensor) -> None:
         patches = self._patches(pixels.float())

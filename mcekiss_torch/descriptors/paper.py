@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parts import Part
 from ..pixels import DEFAULT_SIZE
-from .base import Descriptor
+from .base import Descriptor, strip_parts
 from .color import at_least, gray, hsv
 from .histograms import cell_counts
 
@@ -28,8 +27,9 @@ class PaperDescriptor(Descriptor):
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__(size)
-        blocks = (self.size[0] // 4 - 1) * (self.size[1] // 8)
-        self.parts = (Part(self.name, ((0, blocks * BINS),)),)
+        rows, row_width = self.size[0] // 4 - 1, self.size[1] // 8 * BINS
+        cuts = round(0.32 * rows), round(0.61 * rows)
+        self.parts = strip_parts(self.name, [row_width], rows, cuts)
 
     def describe(self, pixels: Tensor, out: Tensor) -> None:
         rgb = pixels.float()

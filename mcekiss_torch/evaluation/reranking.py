@@ -96,7 +96,7 @@ class Reranker:
             scale = self.weight / self.span[rows, None]
             block.mul_(scale).add_(1 - self.weight - self.low[rows, None] * scale)
             queries = torch.arange(rows.start, rows.stop, device=block.device)
-            for piece in row_blocks(*block.shape, entries=1 << 21):
+            for piece in row_blocks(len(block), block.shape[1], 1 << 21):
                 self._subtract_overlap(block[piece], queries[piece])
             yield rows, block
 

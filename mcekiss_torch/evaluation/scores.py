@@ -70,7 +70,7 @@ def evaluate(
     matrix = as_matrix(distances, "distances").detach()
     cameras, groups = (query_cameras, gallery_cameras), (query_groups, gallery_groups)
     matches = Matches.of(matrix.shape, (query_ids, gallery_ids), cameras, groups)
-    blocks = ((rows, matrix[rows]) for rows in _blocks(*matrix.shape, block_rows))
+    blocks = ((rows, matrix[rows]) for rows in _blocks(len(matrix), matrix.shape[1], block_rows))
     return score_blocks(blocks, matches, max_rank, ap)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class Strangers(NamedTuple):
 
 
 class Threshold(NamedTuple):
-    """Accept distances up to `value`. If not `supported`, the rate may be above the one asked for."""
+    """Accept distances up to `value`. If not `supported`, the rate asked for may be missed."""
 
     value: float
     supported: bool
@@ -53,9 +53,20 @@ class Calibration:
     images_per_identity: dict[str, float]
     #: r images of an identity attract as many strangers as r ** exponent single images.
     exponent: float
+    #: With just two training cameras, the calibration for searches from one to the other.
+    cross_camera: "Calibration | None" = None
 
-    def threshold(self, identities: float, images: int, trained_images: int = 0) -> Threshold:
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Calibration":
+        inner = fields["cross_camera"]
+        return cls(**{**fields, "cross_camera": inner and cls.from_dict(inner)})
+
+    def threshold(
+        self, identities: float, images: int, trained_images: int = 0, cross_camera: bool = False
+    ) -> Threshold:
         """For a gallery of so many identities and images, of which so many were trained on."""
+        if cross_camera and self.cross_camera is not None:
+            return self.cross_camera.threshold(identities, images, trained_images)
         kinds = ["new"] * (trained_images < images) + ["trained"] * (trained_images > 0)
         found = []
         for kind in kinds:
@@ -71,8 +82,7 @@ def check_rate(rate: float) -> None:
         raise ValueError(f"expected a false-accept rate between 0 and 1, such as 0.1, got {rate}")
 
 
-def calibrate(folds: Iterable[Strangers], rate: float) -> Calibration | None:
-    """None if no identity was held out."""
+def calibrate(folds: Iterable[Strangers], rate: float) -> Calibration:
     nearest: dict[str, list[Tensor]] = {"new": [], "trained": []}
     density: dict[str, list[float]] = {"new": [], "trained": []}
     weights, ratios = [], []
@@ -90,8 +100,6 @@ def calibrate(folds: Iterable[Strangers], rate: float) -> Calibration | None:
         weights.append(1 / (fold.ids[:, None] == fold.ids).sum(1).cpu().double())
         limit = rows[:, 0].quantile(0.3).item()
         ratios.append([int((rows <= limit).sum()), int((fold.to_training <= limit).sum())])
-    if not weights:
-        return None
     growth = _growth(nearest["trained"], rate)
     curves = {
         kind: _table(rows, torch.cat(weights), rate, growth) for kind, rows in nearest.items()
@@ -161,11 +169,9 @@ def _table(
     table = []
     for size in SIZES:
         n = min(size, most)
-        # The further past the data, the closer to independent searches, which is the safe side.
-        curve, target = (
-            hazard(n),
-            wanted * (n / size) ** min(1.0, growth + math.log10(size / n) / 20),
-        )
+        # Far past the data the power tends to 1, independent searches, which is the safe side.
+        power = min(1.0, growth + max(0.0, math.log10(size / n) - 1) / 10)
+        curve, target = hazard(n), wanted * (n / size) ** power
         value = float(np.interp(target, curve, grid))
         if target < curve[anchor]:
             z = [NormalDist().inv_cdf(-math.expm1(-h / n)) for h in (target, curve[anchor])]
@@ -180,7 +186,7 @@ def _table(
 def pair_threshold(
     genuine: Labels, impostor: Labels, false_accept_rate: float
 ) -> tuple[float, float]:
-    """For one comparison, not a search: a threshold, and the share of genuine pairs that it accepts.
+    """For one comparison, not a search: a threshold, and the share of genuine pairs accepted.
 
     It is the largest genuine distance that accepts no more than that share of the impostor pairs.
     """

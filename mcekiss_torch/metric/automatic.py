@@ -122,8 +122,8 @@ class AutomaticFit:
             return cosine.fit(self.settings, scores, self.generator)
         self.report.record(
             shape,
-            f"Plain cosine already has a held-out mAP of {scores['cosine']:.1%}, as if a network had "
-            "been trained on these identities. Without others as validation, the fit stays mild:",
+            f"Plain cosine already has a held-out mAP of {scores['cosine']:.1%}, as if a network "
+            "had been trained on these people. Without others as validation, the fit stays mild:",
         )
         embedders = [self._refit(shape, None, fold) for fold in self.folds]
         return self._final(shape, None, reductions, embedders)

@@ -78,7 +78,7 @@ def baseline_reduction(x: Tensor, settings: Settings, parts: Sequence[Part] | No
 
 
 def kiss_spectra(same: Tensor, different: Tensor, rank: int | None = None) -> Spectra:
-    """Diagonalise both covariances, and past `rank` replace the eigenvalues by their mean (11, 12)."""
+    """Diagonalise both covariances; past `rank`, eigenvalues become their mean (11, 12)."""
     values, vectors = torch.linalg.eigh(torch.stack([same, different]))
     # With fewer pairs than dimensions an eigenvalue is zero, and its inverse would not be finite.
     values = values.flip(1).clamp_min(1e-7 * values.mean().clamp_min(1e-30))

@@ -36,7 +36,7 @@ class PlainCosine:
 
     @cached_property
     def precision(self) -> Tensor:
-        return held_out_precision(self.folds, [self.embed(fold.held) for fold in self.folds])
+        return held_out_precision(self.folds, (self.embed(fold.held) for fold in self.folds))
 
     def beats_euclidean(self, generator: torch.Generator) -> bool:
         """Whether the training rows' lengths are noise, to be removed before anything is fitted."""
@@ -54,7 +54,7 @@ class PlainCosine:
         )
 
     def wins(self, learned: Tensor) -> bool:
-        """Against per-identity scores on the first folds. A near tie favours the safer of the two."""
+        """Against per-identity scores on the first folds. A near tie goes to the safer one."""
         own = self.precision[: len(learned)]
         return improves(own, learned, 2.0) if self.declared else not improves(learned, own)
 

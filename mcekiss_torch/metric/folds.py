@@ -1,6 +1,6 @@
 """Held-out identities, and scores on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -96,7 +96,7 @@ def _turns(classes: Tensor) -> Tensor:
     return torch.empty_like(turns).scatter_(0, order, turns)
 
 
-def held_out_precision(folds: Sequence[Fold], embeddings: Sequence[Embedding]) -> Tensor:
+def held_out_precision(folds: Sequence[Fold], embeddings: Iterable[Embedding]) -> Tensor:
     """Mean AP per identity, over as many folds as there are embeddings."""
     return torch.cat([fold.precision(held) for fold, held in zip(folds, embeddings, strict=False)])
 

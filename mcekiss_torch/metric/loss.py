@@ -123,7 +123,8 @@ def _check(embeddings: Tensor, labels: Tensor | None, name: str) -> None:
         raise TypeError(f"expected labels as a tensor of integers, got {type(labels).__name__}")
     if labels is not None and labels.shape != embeddings.shape[:1]:
         raise ValueError(
-            f"expected one label per row of {name} {tuple(embeddings.shape)}, got {tuple(labels.shape)}"
+            f"expected one label per row of {name} {tuple(embeddings.shape)}, "
+            f"got {tuple(labels.shape)}"
         )
 
 

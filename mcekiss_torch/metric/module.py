@@ -15,8 +15,9 @@ from ..labels import Labels
 from ..matrices import Matrix, as_matrix
 from ..parts import Part, as_parts
 from ..precision import no_autocast
-from .fitting import fit_ids, fit_listed_pairs, fitting_mode, gather_shards
+from .fitting import fit_ids, fitting_mode, gather_shards
 from .frozen import Factor, FrozenMetric, accept
+from .listed_pairs import fit_listed_pairs
 from .problem import Fit, Labelled
 from .reduction import Reduction
 from .settings import FitReport, Settings
@@ -34,7 +35,8 @@ class MCEKISS(nn.Module):
     parts: groups of columns with a metric each, such as a descriptor's `parts`.
     method: `mce`, `smoothed`, `mce-paper`, `kiss`, `xqda` or `euclidean`.
     form: `auto`, `indefinite`, `psd` (negative directions dropped) or `cosine` (then unit length).
-    pca: dimensions per part. floor: the smoothing, in mean eigenvalues of Σ₀. steps: at most so many.
+    pca: dimensions per part. floor: the smoothing, in mean eigenvalues of Σ₀.
+    steps: the gradient steps of `mce-paper`, or the most that `mce` may take.
     rank: the eigenvectors kept (k) by `mce-paper` or a fresh metric. xi, lr: for `mce-paper`.
     """
 
@@ -244,7 +246,7 @@ class MCEKISS(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _restructure(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take a saved metric's structure, keeping parameters that an optimiser may already hold."""
+        """Take a saved metric's structure, keeping parameters that an optimiser may hold."""
         state = json.loads(bytes(tensors["_extra_state"].byte().tolist()))
         if state["version"] > STATE_VERSION:
             raise ValueError("this metric was saved by a newer mcekiss-torch: upgrade to load it")
@@ -270,7 +272,7 @@ class MCEKISS(nn.Module):
         parts = [Part(p["name"], tuple(map(tuple, p["blocks"]))) for p in state["parts"] or ()]
         self.parts = tuple(parts) or None
         self.report = state["report"] and FitReport(**state["report"])
-        self.calibration = state["calibration"] and Calibration(**state["calibration"])
+        self.calibration = state["calibration"] and Calibration.from_dict(state["calibration"])
 
 
 def _shapes(module: nn.Module) -> dict[str, torch.Size]:
@@ -278,4 +280,5 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size]:
 
 
 def _shallow(reduction: Reduction) -> Reduction:
-    return Reduction(**reduction.settings(), **dict(reduction.named_buffers()))
+    buffers: dict[str, Any] = dict(reduction.named_buffers())
+    return Reduction(**reduction.settings(), **buffers)

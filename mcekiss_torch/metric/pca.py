@@ -50,7 +50,9 @@ def fit_projection(
         return
     sample = torch.randperm(count, generator=generator)[: max(MAX_SIDE, rank)].sort().values
     pieces = sample.to(features.device).split(256)
-    x = torch.cat([reduction.normalize(features[rows]) for rows in pieces])
+    x = features.new_empty((len(sample), width))
+    for rows, target in zip(pieces, x.split(256), strict=True):
+        target.copy_(reduction.normalize(features[rows]))
     values, vectors = _leading(inner(x, x).double(), min(rank, count - 1), features.dtype)
     reduction.basis = compact(inner((vectors / values.sqrt()).T.to(x), x.T))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..evaluation.thresholds import Calibration
 from ..labels import JUNK, Labels, check_length, encode
 from ..matrices import Matrix, as_matrix, check_finite
+from ..parts import Part
 from .pairs import PairLabels
 from .reduction import Reduction
 from .settings import FitReport
@@ -79,3 +80,9 @@ class Fit:
 
 def seeded(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
+
+
+def check_columns(x: Tensor, parts: Sequence[Part] | None) -> None:
+    needed = max((stop for part in parts or () for _, stop in part.blocks), default=1)
+    if x.shape[1] < needed:
+        raise ValueError(f"the parts need {needed} feature columns, got {x.shape[1]}")

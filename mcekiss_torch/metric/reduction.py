@@ -91,7 +91,7 @@ class Reduction(nn.Module):
 
     def in_blocks(self, features: Tensor) -> Tensor:
         """`forward`, without a normalised copy of all the rows."""
-        blocks = row_blocks(len(features), self.width, 1 << 25)
+        blocks = row_blocks(len(features), self.width, 1 << 22)
         return torch.cat([self(features[rows]) for rows in blocks])
 
     def extra_repr(self) -> str:
@@ -106,7 +106,7 @@ def sketch(x: Tensor, signs: Tensor, width: int) -> Tensor:
 
 
 def compact(matrix: Tensor) -> Tensor:
-    """Round a large matrix to half precision, so that a model file holds it exactly in half the space."""
+    """Round a large matrix to half precision, so that a file holds it exactly in half the space."""
     if matrix.numel() > 1 << 18 and matrix.dtype == torch.float32:
         low, high = matrix.aminmax()
         if 1e-2 < max(high, -low) < 6e4:

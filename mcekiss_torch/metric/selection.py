@@ -73,7 +73,7 @@ class FoldFits:
         if correction is None and shape in self._scores:
             return self._scores[shape]
         pairs = zip(self.forms(shape), self.held(shape), strict=True)
-        embeddings = [form.embed(held, form.weights(correction)) for form, held in pairs]
+        embeddings = (form.embed(held, form.weights(correction)) for form, held in pairs)
         scores = held_out_precision(self.folds, embeddings)
         if correction is None:
             self._scores[shape] = scores

@@ -93,14 +93,14 @@ class ClosedForm:
         return self.parts[0].ratios.new_zeros((1 + len(self.parts), 6))
 
     def weights(self, correction: Tensor | None = None) -> list[Tensor]:
-        """Per part, 1/λ₁ − γ/λ₀ for each direction and last for the tail, optionally corrected."""
+        """Per part, 1/λ₁ − γ/λ₀ for each direction and last for the tail."""
         ratios, part, traits = self._traits
         contrast, tail = 1 - 1 / ratios, (1 - self.shape.negative_weight) / ratios
         if correction is not None:
             own = (correction[0] + correction[1:]).index_select(0, part)
             contrast = contrast * (own[:, :5] * traits).sum(1).exp()
             tail = tail * (own[:, 0] + own[:, 5]).exp()
-        # Whitened rows grow with the span. Dividing by it keeps a fold's distances like the whole's.
+        # Whitened rows grow with the span. Dividing by it keeps folds on the final scale.
         span = 1 if self.shape.unit_length else max(part.span for part in self.parts)
         return list(((contrast + tail) / span).split([len(part.ratios) + 1 for part in self.parts]))
 

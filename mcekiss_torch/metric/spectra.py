@@ -29,7 +29,7 @@ class Spectra(nn.Module):
     def from_weights(
         cls, directions: Tensor, weights: Tensor, product: Tensor, tail: Tensor | None = None
     ) -> "Spectra":
-        """Shared directions (K, k) whose precisions differ by `weights` and multiply to `product`."""
+        """Directions (K, k) whose two precisions differ by `weights` and multiply to `product`."""
 
         def logs(weights: Tensor, product: Tensor) -> Tensor:
             half = torch.asinh(weights / (2 * product.sqrt()))
@@ -49,7 +49,7 @@ class Spectra(nn.Module):
     def basis(self) -> Tensor:
         """The orthonormal eigenvectors, shaped like `eigenvectors`."""
         q, r = torch.linalg.qr(at_least_float32(self.eigenvectors))
-        return q * torch.where(r.diagonal(0, 1, 2) < 0, -1, 1)[:, None]  # type: ignore[no-any-return]
+        return q * torch.where(r.diagonal(0, 1, 2) < 0, -1, 1)[:, None]
 
     def eigenvalues(self) -> Tensor:
         return self.log_eigenvalues.exp()

@@ -75,7 +75,8 @@ class EigenvectorTrainer:
         self._mixing = [
             w.new_zeros(len(w), k).requires_grad_() for w, k in zip(kept, widths, strict=True)
         ]
-        self._optimizer = torch.optim.Adam(self._mixing, lr=8e-4, weight_decay=1e-3)
+        groups = [{"params": [m], "lr": 0.02 / m.shape[1] ** 0.5} for m in self._mixing]
+        self._optimizer = torch.optim.Adam(groups, weight_decay=1e-3)
         self.factors = [factor.detach() for factor in self._factors()]
 
     def train(self, steps: int) -> Iterator[Tensor]:

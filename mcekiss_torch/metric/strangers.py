@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,21 +31,30 @@ def calibrate_folds(
         return None
     pairs = list(zip(folds, embedders, strict=False))
     gain, shift = (1.0, 0.0) if refit is None or len(folds) < 3 else _trend(folds, refit)
-    return calibrate((_strangers(*pair, gain, shift, generator) for pair in pairs), rate)
+    measured = [_strangers(*pair, gain, shift, generator) for pair in pairs]
+    result = calibrate((kinds[0] for kinds in measured), rate)
+    if len(measured[0]) == 1:
+        return result
+    return replace(result, cross_camera=calibrate((kinds[1] for kinds in measured), rate))
 
 
 def _strangers(
     fold: Fold, embed: Embedder, gain: float, shift: float, generator: torch.Generator
-) -> Strangers:
+) -> list[Strangers]:
+    """Searches among all cameras and, if there are just two, from one to the other."""
     rows = sample_rows(fold.train_labels, 4 * MAX_HELD_OUT, generator)
     held, known = embed(fold.held), embed(fold.train[rows])
     labels, known_labels = fold.held_labels, fold.train_labels[rows]
-    return Strangers(
-        labels.ids,
-        (gain * held.distances(held) + shift).masked_fill_(~fold.masks[1], torch.inf),
-        known_labels.ids,
-        held.distances(known).masked_fill_(~labels.masks(known_labels)[1], torch.inf),
-    )
+    among, towards = gain * held.distances(held) + shift, held.distances(known)
+    return [
+        Strangers(
+            labels.ids,
+            among.masked_fill(~rule.masks()[1], torch.inf),
+            known_labels.ids,
+            towards.masked_fill(~rule.masks(known_labels)[1], torch.inf),
+        )
+        for rule in [replace(labels, across=False), labels][: 1 + labels.across]
+    ]
 
 
 def _trend(folds: Sequence[Fold], refit: Callable[[Fold], Embedder]) -> tuple[float, float]:
@@ -62,7 +72,7 @@ def _trend(folds: Sequence[Fold], refit: Callable[[Fold], Embedder]) -> tuple[fl
             distances.append(held.distances(held)[fold.masks[1]].cpu())
     pooled = [torch.cat(distances) for distances in found]
     count = len(pooled[0])
-    ranks = [min(max(count // 200, 20), count // 4 + 1), count // 2 + 1]
+    ranks = [min(max(count // 400, 20), count // 4 + 1), count // 2 + 1]
     (near, middle), (near_before, middle_before) = (
         [float(distances.kthvalue(rank).values) for rank in ranks] for distances in pooled
     )

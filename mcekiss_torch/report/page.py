@@ -9,7 +9,8 @@ from .plots import RIGHT, WRONG, distance_figure, png_bytes
 from .strips import encode, to_image
 
 _STYLE = f"""
-body {{ font: 15px/1.5 system-ui, sans-serif; color: #1f2328; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }}
+body {{ font: 15px/1.5 system-ui, sans-serif; color: #1f2328 }}
+body {{ max-width: 62rem; margin: 2rem auto; padding: 0 1rem }}
 h2 {{ border-top: 1px solid #d8dce1; padding-top: 1rem; margin-top: 2rem }}
 table {{ border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }}
 caption {{ text-align: left; color: #59636e; padding-bottom: .4rem }}
