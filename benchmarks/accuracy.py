@@ -29,7 +29,8 @@ RUNS = {
     "lomo": f"evaluate {PUBLISHED} --features lomo --methods xqda",
     "gog": f"evaluate {PUBLISHED} --features gog --methods xqda",
     "resnet50": f"evaluate {PUBLISHED} --features default,timm:resnet50.a1_in1k",
-    "gog-fast": f"evaluate {PUBLISHED} --features gog-fast --methods xqda,smoothed",
+    "paper-whole": f"evaluate {PUBLISHED} --features paper-whole --methods smoothed",
+    "gog-fast": f"evaluate {PUBLISHED} --features gog-fast --methods smoothed",
 }
 
 

@@ -268,7 +268,9 @@ def _unseen(
     considered = np.isin(np.arange(len(data)), rows)
     seen = considered & np.isin(source.digests, model.train_digests)
     if not known_ids:
-        seen |= considered & data.people & np.isin(data.ids, [*model.train_ids, *data.ids[seen]])
+        # A file with numeric ids has lost the zeros of an id such as 007.
+        names = np.char.lstrip(np.array([*model.train_ids, *data.ids[seen]], dtype=str), "0")
+        seen |= considered & data.people & np.isin(np.char.lstrip(data.ids, "0"), names)
     if not (considered & data.people & ~seen).any():
         raise ValueError(
             f"the model was trained on every {'image' if known_ids else 'identity'} in "

@@ -1,7 +1,7 @@
 """Keeping distances and statistics in float32 or better, whatever the caller has switched on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -19,16 +19,20 @@ def no_autocast(device: torch.device) -> torch.autocast:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TF32, whose 10-bit mantissa would swamp small eigenvalues."""
-    matmul = torch.backends.cuda.matmul
-    reduced = device.type == "cuda" and matmul.fp32_precision == "tf32"
-    if reduced:
-        matmul.fp32_precision = "ieee"
-    try:
+    with ExitStack() as stack:
+        # Torch has two switches for this, and raises if they are left disagreeing.
+        try:
+            before = torch.get_float32_matmul_precision()
+        except RuntimeError:
+            for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+                setattr(matmul, "fp32_precision", "ieee")  # noqa: B010
+        else:
+            if before != "highest":
+                stack.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
         with no_autocast(device):
             yield
-    finally:
-        if reduced:
-            matmul.fp32_precision = "tf32"
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:

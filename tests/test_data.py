@@ -68,10 +68,14 @@ def test_market_layout(tmp_path):
     "names",
     [
         ["cam_a/001001.png", "cam_b/001001.png"],
-        ["cam_a/0001_1.png", "cam_a/0001_2.png", "cam_b/0001_1.png"],
+        ["cam_a/001_1.png", "cam_a/001_2.png", "cam_b/001_1.png"],
         ["cam_a/001_0.bmp", "cam_b/001_0.bmp", "cam_c/001_0.bmp"],
         ["bounding_box_train/anna.jpg", "query/anna.jpg", "bounding_box_test/anna.jpg"],
         ["bounding_box_train/0001_c1.jpg", "query/0001_c1.jpg"],
+        [
+            f"{folder}/0000_c1_f01.jpg"
+            for folder in ("bounding_box_train", "query", "bounding_box_test")
+        ],
         ["train/anna/1.jpg", "test/bob/1.jpg"],
         ["Camera 1/anna.jpg", "Camera 2/anna.jpg"],
         ["1.jpg", "2.jpg"],

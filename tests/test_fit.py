@@ -176,18 +176,12 @@ def test_steps_that_hurt_held_out_identities_are_dropped(monkeypatch):
 @pytest.mark.parametrize("form", ["indefinite", "psd", "cosine"])
 def test_eigenvector_steps_help_where_the_noise_is_not_gaussian(form):
     def rows(seed):
-        # Rare wild values inflate Σ₁ in columns that are otherwise the most telling.
+        # Occasional large errors inflate Σ₁ in the columns that are otherwise the most telling.
         generator = torch.Generator().manual_seed(seed)
         ids = torch.arange(300).repeat_interleave(6)
-        spread = torch.tensor([0.1] * 4 + [1.2] * 8)
-        x = torch.randn(300, 12, generator=generator)[ids] + spread * torch.randn(
-            1800, 12, generator=generator
-        )
-        x[:, :4] += (
-            12
-            * torch.randn(1800, 4, generator=generator)
-            * (torch.rand(1800, 1, generator=generator) < 0.02)
-        )
+        x = torch.randn(1800, 12, generator=generator)
+        x[:, :6] *= 3 * (torch.rand(1800, 1, generator=generator) < 0.1)
+        x += torch.randn(300, 12, generator=generator)[ids]
         return x, ids
 
     x, ids = rows(1)
@@ -197,7 +191,7 @@ def test_eigenvector_steps_help_where_the_noise_is_not_gaussian(form):
         found[method] = evaluate_features(
             x[::6], x[1::6], ids[::6], ids[1::6], metric=metric
         ).mean_ap
-    assert metric.report.eigenvector_steps and found["mce"] > found["smoothed"] + 0.005
+    assert metric.report.eigenvector_steps and found["mce"] > found["smoothed"] + 0.1
 
 
 def test_cosine_wins_on_embeddings_that_already_separate_people(caplog):
@@ -232,3 +226,27 @@ def test_fit_pairs(width):
     assert mean_ap(metric, width) > mean_ap(None, width) + 0.2
     with pytest.raises(ValueError, match="both same-person and different-person"):
         MCEKISS().fit_pairs(first, second, [True] * 120)
+
+
+def test_reduced_matmul_precision_does_not_reach_the_fit():
+    x, ids, _ = people(width=300)
+    expected = MCEKISS().fit(x, ids)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        metric = MCEKISS().fit(x, ids)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(metric(x), expected(x))
+
+
+def test_folds_that_cosine_solves_give_a_mild_fit_if_data_is_plentiful():
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.arange(120).repeat_interleave(4)
+    x = torch.randn(120, 32, generator=generator)[ids] + 0.3 * torch.randn(
+        480, 32, generator=generator
+    )
+    metric = MCEKISS().fit(x, ids)
+    unit = torch.nn.functional.normalize(x)
+    assert "stays mild" in repr(metric.report)
+    assert torch.stack([metric(x).flatten(), -(unit @ unit.T).flatten()]).corrcoef()[0, 1] > 0.98

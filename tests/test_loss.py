@@ -43,6 +43,7 @@ def test_plain_loss_has_no_state_and_sees_only_directions():
     loss = MCELoss()
     assert not loss.state_dict()
     assert_close(loss(x * torch.arange(1, 17)[:, None], 900 - 7 * ids), loss(x, ids))
+    assert loss(x, [f"person {i}" for i in ids]) == loss(x, ids)
     assert torch.autograd.gradcheck(lambda rows: loss(rows, ids), x.requires_grad_())
 
 

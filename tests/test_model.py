@@ -268,3 +268,16 @@ def test_a_gallery_of_features():
         Gallery(model).add("a.jpg")
     with pytest.raises(ValueError, match="gallery is empty"):
         Gallery(model).search_features(x)
+
+
+def test_the_threshold_is_looser_only_across_cameras(model, folders, tmp_path):
+    paths = write_folders(tmp_path, replace(demo_data(20, 1, seed=4), ids=["cam_b"] * 20))
+    found = {
+        cross: Gallery(model, cross_camera=cross).add(paths).threshold().value
+        for cross in (None, True, False)
+    }
+    assert found[None] == found[True] > found[False]
+    assert (
+        Gallery(model).add(folders).threshold()
+        == Gallery(model, cross_camera=False).add(folders).threshold()
+    )

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from PIL.Image import DecompressionBombWarning
 
 from .. import experiment
 from ..data import ReIDData, demo_data, load_data, write_npz
@@ -32,6 +34,8 @@ Options = dict[str, Any]
 def run(options: Options) -> None:
     # What `fit` logs is also in its report, which the commands print.
     logging.getLogger("mcekiss_torch").addHandler(logging.NullHandler())
+    # An oversized image gets an error of its own.
+    warnings.simplefilter("ignore", DecompressionBombWarning)
     name = options.pop("command")
     if name == "search":
         with show_progress():

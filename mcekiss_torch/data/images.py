@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,7 @@ SUFFIXES = frozenset(
 MAX_PIXELS = 80_000_000
 # Only these decoders ever see a file, whatever its name.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError)
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 
 
 def as_batch(images: Any) -> Sequence[ImageLike]:

@@ -102,9 +102,9 @@ def _hidden(name: str) -> bool:
 def _read_folder(root: Path) -> ReIDData:
     folders = {p.name for p in root.iterdir() if p.is_dir() and not _hidden(p.name)}
     if set(_MARKET) <= folders:
-        return _read_named(root, _MARKET, r"(-1|\d+)_c(\d+)", "Market-1501")
-    if set(_VIPER) == folders:
-        return _read_named(root, _VIPER, r"(\d+)_\d+\.", "VIPeR")
+        return _read_named(root, _MARKET, r"(-1|\d{4})_c(\d)s\d+_", "Market-1501")
+    if set(_VIPER) <= folders and not any(find_images(root / f)[0] for f in folders - set(_VIPER)):
+        return _read_named(root, _VIPER, r"(\d{3})_\d+\.", "VIPeR")
     if len(folders) == 1 and not any(p.suffix.lower() in SUFFIXES for p in root.iterdir()):
         (only,) = folders
         if only.lower().startswith(("viper", "market")):

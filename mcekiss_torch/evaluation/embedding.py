@@ -34,7 +34,7 @@ class Embedding:
     def distances(self, gallery: "Embedding", gallery_norms: Tensor | None = None) -> Tensor:
         """δ of every row to every gallery row: (Q, G), differentiable."""
         norms = gallery.norms() if gallery_norms is None else gallery_norms
-        result = inner(-2 * self.weighted(), gallery.vectors) + norms
+        result = torch.add(norms, inner(self.weighted(), gallery.vectors), alpha=-2)
         result += self.norms()[:, None]
         return result.clamp_min_(0) if self.weights is None else result
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..evaluation.embedding import Embedding
 from ..matrices import Matrix, as_matrix
-from ..precision import no_autocast
+from ..precision import full_precision
 from .reduction import Reduction
 from .spectra import Spectra, embedding, join, project
 
@@ -47,7 +47,7 @@ class FrozenMetric(nn.Module):
     def embed(self, features: Matrix) -> Embedding:
         weights = self._weights()
         x = accept(features, self.width, weights)
-        with no_autocast(x.device):
+        with full_precision(x.device):
             return self._embed(x)
 
     def query_vectors(self, features: Matrix) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import gather_rows
+from ..labels import Labels, encode
 from ..precision import at_least_float32, no_autocast
 from .criterion import mce_criterion
 from .module import MCEKISS
@@ -40,18 +41,20 @@ class MCELoss(nn.Module):
     def forward(
         self,
         embeddings: Tensor,
-        labels: Tensor | None = None,
+        labels: Labels | None = None,
         indices_tuple: Sequence[Tensor] | None = None,
         ref_emb: Tensor | None = None,
-        ref_labels: Tensor | None = None,
+        ref_labels: Labels | None = None,
         *,
-        cameras: Tensor | None = None,
+        cameras: Labels | None = None,
     ) -> Tensor:
-        """Embeddings (N, D) and integer labels (N,) -> a scalar; zero if no pair is usable.
+        """Embeddings (N, D) and labels (N,) -> a scalar; zero if no pair is usable.
 
         `indices_tuple`, (a, p, n) or (a1, p, a2, n), restricts the pairs; p and n index `ref_emb`.
         With `cameras`, same-person pairs within one camera do not count.
         """
+        labels, ref_labels = self._as_tensors(labels, ref_labels, junk=True)
+        (cameras,) = self._as_tensors(cameras, junk=False)
         _check(embeddings, labels, "embeddings")
         if ref_emb is not None:
             _check(ref_emb, ref_labels, "ref_emb")
@@ -96,6 +99,18 @@ class MCELoss(nn.Module):
                 self.scale * distances, positive, negative, self.xi, offset=self.offset
             )
 
+    def _as_tensors(self, *columns: Labels | None, junk: bool) -> Sequence[Tensor | None]:
+        """Lists, arrays and text get one mapping to integers. Tensors are left as they are."""
+        given = [column for column in columns if column is not None]
+        if all(isinstance(column, Tensor) for column in given):
+            return columns
+        if self.distributed:
+            raise ValueError(
+                "distributed=True needs labels as tensors, numbered alike on all ranks"
+            )
+        codes = iter(encode(*given, junk=junk))
+        return [None if column is None else next(codes) for column in columns]
+
     def extra_repr(self) -> str:
         return f"scale={self.scale:g}, xi={self.xi:g}, offset={self.offset:g}"
 
@@ -119,8 +134,6 @@ def _inverse_root(squares: Tensor) -> Tensor:
 def _check(embeddings: Tensor, labels: Tensor | None, name: str) -> None:
     if embeddings.ndim != 2:
         raise ValueError(f"expected {name} of shape (N, D), got {tuple(embeddings.shape)}")
-    if labels is not None and not isinstance(labels, Tensor):
-        raise TypeError(f"expected labels as a tensor of integers, got {type(labels).__name__}")
     if labels is not None and labels.shape != embeddings.shape[:1]:
         raise ValueError(
             f"expected one label per row of {name} {tuple(embeddings.shape)}, "

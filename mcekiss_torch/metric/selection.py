@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..names import FORMS
+from ..progress import track
 from .folds import Fold, held_out_precision, improves
 from .pairs import pair_covariances
 from .settings import Settings, Shape
@@ -46,7 +47,7 @@ class FoldFits:
                 pair_covariances(x[fold.train, :rank], fold.train_labels, balanced=True)
                 for x, rank in zip(coordinates, ranks, strict=True)
             ]
-            for fold in folds
+            for fold in track(folds, "estimating covariances")
         ]
         self._whitenings: dict[float, list[list[Whitening]]] = {}
         self._held: dict[tuple[float, bool], list[list[Tensor]]] = {}
@@ -57,7 +58,9 @@ class FoldFits:
             dtype = self.coordinates[0].dtype
             self._whitenings[shape.floor] = [
                 [smooth(pair, len(fold.train), shape.floor, dtype) for pair in covariances]
-                for fold, covariances in zip(self.folds, self._covariances, strict=True)
+                for fold, covariances in zip(
+                    track(self.folds, "smoothing"), self._covariances, strict=True
+                )
             ]
         return [ClosedForm(parts, shape) for parts in self._whitenings[shape.floor]]
 
