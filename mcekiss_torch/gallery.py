@@ -44,7 +44,9 @@ class SearchResult(list[Match]):
     @property
     def is_new(self) -> bool | None:
         """Whether nobody in the gallery is close enough; None if the model has no threshold."""
-        return None if self.threshold is None else self[0].distance > self.threshold.value
+        if self.threshold is None:
+            return None
+        return self[0].distance != 0 and self[0].distance > self.threshold.value
 
     @property
     def identity(self) -> str | None:
@@ -145,17 +147,16 @@ class Gallery:
 
     def search(self, query: Any, k: int = 10) -> SearchResult:
         """The k nearest to one image, or to several images of one person by their mean distance."""
-        z = self._embed(query)
+        z, prints = self._embed(query)
         if not len(z):
             raise ValueError("expected at least one query image")
-        return self._results(
-            z.query_vectors().mean(0, keepdim=True), z.norms().mean(0, keepdim=True), k
-        )[0]
+        mean = z.query_vectors().mean(0, keepdim=True), z.norms().mean(0, keepdim=True)
+        return self._results(*mean, prints if len(z) == 1 else [None], k)[0]
 
     def search_each(self, queries: Any, k: int = 10) -> list[SearchResult]:
         """One search per image."""
-        z = self._embed(queries)
-        return self._results(z.query_vectors(), z.norms(), k)
+        z, prints = self._embed(queries)
+        return self._results(z.query_vectors(), z.norms(), prints, k)
 
     @torch.no_grad()
     def search_features(self, features: Matrix, k: int = 10) -> tuple[Tensor, Tensor]:
@@ -232,11 +233,15 @@ class Gallery:
         self._digests, self._size = np.concatenate([self._digests, prints]), None
 
     @torch.no_grad()
-    def _embed(self, images: Any) -> Embedding:
+    def _embed(self, images: Any) -> tuple[Embedding, list[int]]:
         descriptor = self.model.image_descriptor()
-        batches = load_images(images, descriptor.size).to(self._device).split(256)
-        embedded = [self._metric.embed(descriptor(pixels)) for pixels in batches]
-        return Embedding(torch.cat([z.vectors for z in embedded]), embedded[0].weights)
+        pixels = load_images(images, descriptor.size)
+        embedded = [
+            self._metric.embed(descriptor(batch.to(self._device))) for batch in pixels.split(256)
+        ]
+        return Embedding(torch.cat([z.vectors for z in embedded]), embedded[0].weights), digests(
+            pixels
+        ).tolist()
 
     def _nearest(self, queries: Tensor, norms: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if k < 1:
@@ -246,16 +251,20 @@ class Gallery:
         distances = norms[:, None] - products
         return distances if self._metric.form == "indefinite" else distances.clamp_min(0), index
 
-    def _results(self, queries: Tensor, norms: Tensor, k: int) -> list[SearchResult]:
+    def _results(
+        self, queries: Tensor, norms: Tensor, prints: Sequence[int | None], k: int
+    ) -> list[SearchResult]:
         distances, index = self._nearest(queries, norms, k)
-        threshold = self.threshold()
-        return [
-            SearchResult(
-                (Match(self.paths[i], d, self.ids[i], i) for d, i in zip(*row, strict=True)),
-                threshold,
-            )
-            for row in zip(distances.tolist(), index.tolist(), strict=True)
-        ]
+        results = []
+        for row, columns, digest in zip(distances.tolist(), index.tolist(), prints, strict=True):
+            found = dict(zip(columns, row, strict=True))
+            # The indefinite form can put others below zero, but nothing is closer than a copy.
+            if digest is not None and (copies := np.flatnonzero(self._digests == digest).tolist()):
+                others = {i: max(d, 0.0) for i, d in found.items() if i not in copies}
+                found = dict.fromkeys(copies, 0.0) | others
+            matches = [Match(self.paths[i], d, self.ids[i], i) for i, d in found.items()]
+            results.append(SearchResult(matches[:k], self.threshold()))
+        return results
 
 
 def _names(ids: Labels | None, count: int) -> list[str | None]:

@@ -16,7 +16,7 @@ from .evaluation.embedding import Embedding
 from .extraction import Device, Source, collect, on_device, pick_device
 from .files import PathLike, write_files
 from .metric import MCEKISS
-from .names import DEFAULT_FALSE_ACCEPT_RATE
+from .names import DEFAULT_FALSE_ACCEPT_RATE, MODEL_FILE
 from .pixels import DEFAULT_SIZE
 
 Features = str | nn.Module | Sequence[str | nn.Module]
@@ -119,7 +119,8 @@ class ReIDModel:
     def load(
         cls, path: PathLike, features: Features | None = None, *, device: Device = None
     ) -> Self:
-        """Read a model file. `features` is needed only for a descriptor of your own."""
+        """Read a model file, or a run's. `features` is needed only for a module of your own."""
+        path = Path(path, MODEL_FILE) if Path(path).is_dir() else path
         header, tensors = storage.unpack("model", path)
         saved, descriptor = header["descriptor"], None
         if saved is not None:

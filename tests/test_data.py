@@ -116,6 +116,8 @@ def test_csvs_as_spreadsheets_save_them(text, tmp_path):
         (b"", "no header row"),
         (b"file,name\na.jpg,x", "no header row"),
         (b"path,id\n", "no rows"),
+        (b"path,id\na.jpg,12\na.jpg,12.0", "'12' and '12.0' differ only in spelling"),
+        (b"path,id,camera\na.jpg,1,Door\na.jpg,2,door", "cameras 'Door' and 'door'"),
         (b"path,id,id\na.jpg,1,2", "more than one column"),
         (b"path,id\na.jpg,Smith, Anna", "line 2: more cells"),
         (b"path,id\na.jpg,1\n,2", "line 3: the path is empty"),

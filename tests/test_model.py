@@ -281,3 +281,13 @@ def test_the_threshold_is_looser_only_across_cameras(model, folders, tmp_path):
         Gallery(model).add(folders).threshold()
         == Gallery(model, cross_camera=False).add(folders).threshold()
     )
+
+
+def test_an_enrolled_image_finds_itself_first_under_an_indefinite_metric():
+    data = demo_data(40)
+    model = ReIDModel.fit(data, form="indefinite", **QUICK)
+    assert model.distances(data.pixels[::2], data.pixels[1::2]).min() < 0
+    found = Gallery(model).add(data.pixels).search_each(data.pixels, k=3)
+    assert [(f[0].index, f[0].distance, f.is_new, len(f)) for f in found] == [
+        (i, 0, False, 3) for i in range(80)
+    ]

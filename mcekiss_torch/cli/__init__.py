@@ -1,5 +1,6 @@
 """The `mcekiss` command. Torch is imported only after the arguments have been read."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from .arguments import make_parser
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on standard error and exit status 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(make_parser().parse_args(argv))
     try:
         from . import commands

@@ -110,10 +110,10 @@ def _record(query: str, result: SearchResult) -> dict[str, Any]:
 
 
 def _table(query: str, result: SearchResult) -> str:
-    limit = "" if result.threshold is None else f" (threshold {result.threshold.value:.4g})"
+    limit = "" if result.threshold is None else f" (threshold {result.threshold.value:.4f})"
     width = max(2, *(len(match.id or "") for match in result))
     rows = [
-        f"{i:4}  {m.distance:9.4g}  {m.id or '-':{width}}  {m.path}"
+        f"{i:4}  {m.distance:9.4f}  {m.id or '-':{width}}  {m.path}"
         for i, m in enumerate(result, 1)
     ]
     return "\n".join(
@@ -124,7 +124,7 @@ def _table(query: str, result: SearchResult) -> str:
 def _strip(query: str, pixels: Any, result: SearchResult) -> Strip:
     """Matches within the threshold are framed green. An image that has moved is drawn blank."""
     shown = [m.path if m.path and Path(m.path).is_file() else pixels[0] * 0 + 200 for m in result]
-    captions = [f"{m.id or Path(m.path or '').name}\n{m.distance:.3g}" for m in result]
+    captions = [f"{m.id or Path(m.path or '').name}\n{m.distance:.3f}" for m in result]
     limit = -float("inf") if result.threshold is None else result.threshold.value
     return Strip(
         load_images([pixels[0], *shown], pixels.shape[2:]),

@@ -2,11 +2,13 @@
 
 import csv
 import io
+import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 
-from ..labels import name_some
+from ..labels import is_junk, name_some
 from .dataset import ReIDData
 
 COLUMNS = ("path", "id", "camera", "split", "group")
@@ -35,6 +37,9 @@ def read_csv(path: Path) -> ReIDData:
         if not cells[header.index("path")]:
             raise ValueError(f"{path}, line {line}: the path is empty")
     table = {n: np.array([c[header.index(n)] for _, c in rows]) for n in COLUMNS if n in header}
+    for name in ("id", "camera"):
+        if name in table:
+            _check_spellings(table[name][~is_junk(table[name])], f"{path}: the {name}s")
     files = [path.parent / Path(cell.replace("\\", "/")).expanduser() for cell in table["path"]]
     missing = [f"line {row[0]}: {f}" for row, f in zip(rows, files, strict=True) if not f.is_file()]
     if missing:
@@ -52,6 +57,18 @@ def read_csv(path: Path) -> ReIDData:
         layout="CSV",
         passed_over=[f"column {name!r}" for name in header if name and name not in COLUMNS],
     )
+
+
+def _check_spellings(labels: np.ndarray, what: str) -> None:
+    """Anna and anna, or 12 and 12.0, may be one label or two."""
+    first: dict[str, str] = {}
+    for label in np.unique(labels).tolist():
+        key = re.sub(r"\.0?$", "", unicodedata.normalize("NFKC", label).casefold())
+        if first.setdefault(key, label) != label:
+            raise ValueError(
+                f"{what} {first[key]!r} and {label!r} differ only in spelling: make them equal, "
+                "or clearly different"
+            )
 
 
 def _table(text: str, path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:

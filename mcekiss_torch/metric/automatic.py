@@ -96,7 +96,8 @@ class AutomaticFit:
         if cosine.flattered():
             return self._flattered(fits, cosine, reductions, plentiful)
         shape = choose_shape(fits, shape, self.settings, plentiful)
-        held_out = "the validation" if self.validation else f"{len(self.folds)} folds of held-out"
+        folds = f"{len(self.folds)} folds of about {self.identities // len(self.folds)} held-out"
+        held_out = "the validation" if self.validation else folds
         report.record(shape, f"Chosen on {held_out} identities:")
         report.held_out["closed form"] = float(fits.precision(shape).mean())
         correction = self._train_spectra(fits, shape)
