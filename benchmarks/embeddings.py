@@ -27,15 +27,15 @@ def mined(loss, miner):
 
 
 LOSSES = {
-    "MCELoss": ("scale", (192, 96, 384), lambda s: mk.MCELoss(scale=s, xi=0.03 * 192 / s)),
+    "MCELoss": ("offset", (3, 2, 4), lambda offset: mk.MCELoss(offset=offset)),
     "batch-hard triplet": (
         "margin",
-        (0.3, 0.1, 1.0),
+        (1.0, 0.3, 0.1),
         lambda m: mined(losses.TripletMarginLoss(m), miners.BatchHardMiner()),
     ),
     "multi-similarity": (
         "beta",
-        (50, 20, 100),
+        (20, 50, 100),
         lambda b: mined(losses.MultiSimilarityLoss(beta=b), miners.MultiSimilarityMiner()),
     ),
 }
@@ -87,7 +87,8 @@ def frozen(data, split, options):
     held = np.isin(data.ids[split.train], people[:200])
     tune, check = split.train[~held], split.train[held]
     print_header("head's loss", "chosen", "cosine mAP", "per seed", "then MCEKISS().fit, seed 0")
-    for name, (option, values, make) in LOSSES.items():
+    for name in options.losses:
+        option, values, make = LOSSES[name]
 
         def embedded(rows, value, seed, make=make):
             return F.normalize(train_head(x[rows], data.ids[rows], make(value), seed)(x))
@@ -106,7 +107,8 @@ def fine_tuned(data, split, options):
     device, used = torch.device(options.device), np.flatnonzero(~data.junk)
     pixels = finetune.images(data, np.arange(len(data)))
     print_header("backbone's loss", "cosine mAP", "then MCEKISS().fit")
-    for name, (_, values, make) in LOSSES.items():
+    for name in options.losses:
+        _, values, make = LOSSES[name]
         torch.manual_seed(0)
         network = finetune.timm.create_model(BACKBONE, True, num_classes=0).to(
             device, memory_format=torch.channels_last
@@ -124,7 +126,8 @@ def main() -> None:
     parser.add_argument(
         "market", help="Market-1501's folder; for `frozen`, also its extracted .npz"
     )
-    parser.add_argument("--steps", type=int, default=600, help="of fine-tuning")
+    parser.add_argument("--steps", type=int, default=250, help="of fine-tuning")
+    parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     data = mk.load_data(options.market)

@@ -12,7 +12,11 @@ from mcekiss_torch.metric.pairs import PairLabels
 
 from .conftest import people
 
-LOSSES = {"plain": MCELoss, "joint": lambda: MCELoss(MCEKISS(16))}
+LOSSES = {
+    "plain": MCELoss,
+    "soft": lambda: MCELoss(softness=0.02),
+    "joint": lambda: MCELoss(MCEKISS(16)),
+}
 each_loss = pytest.mark.parametrize("make", LOSSES.values(), ids=LOSSES)
 
 
@@ -31,10 +35,10 @@ def test_criterion_matches_a_loop(hard):
     for i in range(5):
         own = [distances[i, j].item() for j in range(6) if ids[j] == ids[i] and j != i]
         others = distances[i, ids != ids[i]].tolist()
-        soft = [d + math.log(sum(math.exp(-other) for other in others)) for d in own]
+        soft = [d + 0.2 * math.log(sum(math.exp(-other / 0.2) for other in others)) for d in own]
         errors += [max(own) - min(others)] if hard else soft
     expected = sum(1 / (1 + math.exp(0.5 - 3 * h)) for h in errors) / len(errors)
-    actual = mce_criterion(distances, *PairLabels(ids).masks(), 3, offset=0.5, hard=hard)
+    actual = mce_criterion(distances, *PairLabels(ids).masks(), 3, 0.5, softness=0 if hard else 0.2)
     assert actual.item() == pytest.approx(expected)
 
 

@@ -105,7 +105,7 @@ def _algorithm_one(
         rows = sample_rows(labels, PAPER_BATCH, generator)
         z = _embed(x, spectra, "indefinite", rows)
         xi = settings.xi or defaults.PAPER_XI
-        return mce_criterion(z.distances(z), *labels[rows].masks(), xi, hard=True)
+        return mce_criterion(z.distances(z), *labels[rows].masks(), xi)
 
     steps = defaults.PAPER_STEPS if settings.steps is None else settings.steps
     optimizer = torch.optim.SGD(spectra.parameters(), settings.lr or defaults.PAPER_LR)

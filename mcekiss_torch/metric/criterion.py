@@ -13,23 +13,24 @@ def mce_criterion(
     positive: Tensor,
     negative: Tensor,
     xi: float,
-    *,
     offset: float = 0.0,
-    hard: bool = False,
+    softness: float = 0.0,
 ) -> Tensor:
     """The mean of sigmoid(ξh − offset), from distances and boolean pair masks, all (N, M).
 
-    Soft: h = δ(x, x⁺) + log Σ exp(−δ(x, x⁻)), for every positive pair.
-    Hard: h = max δ(x, x⁺) − min δ(x, x⁻), for every row (equations 14 to 18).
+    With no softness, h = max δ(x, x⁺) − min δ(x, x⁻) for every row (equations 14 to 18).
+    With softness s, h = δ(x, x⁺) + s log Σ exp(−δ(x, x⁻) / s) for every positive pair.
     Rows without a positive and a negative do not count; with none, the result is zero.
     """
-    closeness = torch.where(negative, -distances, -_FAR)
+    if not distances.numel():
+        return distances.sum()
+    others = torch.where(negative, distances, _FAR)
     counted = positive & negative.any(1, keepdim=True)
-    if hard:
-        farthest = torch.where(positive, distances, -_FAR).amax(1)
-        error, counted = farthest + closeness.amax(1), counted.any(1)
+    if softness:
+        error = distances + softness * (others / -softness).logsumexp(1, keepdim=True)
     else:
-        error = distances + closeness.logsumexp(1, keepdim=True)
+        farthest = torch.where(positive, distances, -_FAR).max(1).values
+        error, counted = farthest - others.min(1).values, counted.any(1)
     losses = torch.where(counted, torch.sigmoid(xi * error - offset), 0)
     return losses.sum() / counted.sum().clamp_min(1)
 

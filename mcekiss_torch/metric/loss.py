@@ -7,18 +7,19 @@ from torch import Tensor, nn
 
 from ..distributed import gather_rows
 from ..labels import Labels, encode
-from ..precision import at_least_float32, no_autocast
+from ..precision import at_least_float32, inner, no_autocast
 from .criterion import mce_criterion
 from .module import MCEKISS
 from .pairs import PairLabels
 
 
 class MCELoss(nn.Module):
-    """The mean over positive pairs of sigmoid(ξh − offset), h = δ(x, x⁺) + log Σ exp(−δ(x, x⁻)).
+    """The mean of sigmoid(ξh − offset), h = max δ(x, x⁺) − min δ(x, x⁻) (equations 14 to 18).
 
-    By default δ is `scale` times the Euclidean distance between rows of unit length, and the loss
-    has no state. With a `metric`, δ is the root of its distance, brought to the same range by the
-    batch's mean, and its parameters train too.
+    By default δ is the Euclidean distance between rows of unit length, and the loss has no state.
+    With a `metric`, δ is the root of its distance, brought to the same range by the batch's mean,
+    and its parameters train too. A `softness` above zero, such as 0.01, takes every positive pair
+    and a soft minimum of that width over the negatives.
     With `distributed`, the loss is over all processes' batches; DDP's averaging then gives its
     gradient. Label -1 is junk, and takes part in no pair.
     """
@@ -27,15 +28,15 @@ class MCELoss(nn.Module):
         self,
         metric: MCEKISS | None = None,
         *,
-        scale: float = 192.0,
-        xi: float = 0.03,
-        offset: float = 2.0,
+        xi: float = 5.0,
+        offset: float = 3.0,
+        softness: float = 0.0,
         distributed: bool = False,
     ) -> None:
         super().__init__()
-        if scale <= 0 or xi <= 0:
-            raise ValueError(f"expected scale and xi above zero, got {scale} and {xi}")
-        self.scale = scale
+        if softness < 0 or xi <= 0:
+            raise ValueError(f"expected xi > 0 and softness >= 0, got {xi} and {softness}")
+        self.softness = softness
         self.metric, self.xi, self.offset, self.distributed = metric, xi, offset, distributed
 
     def forward(
@@ -95,9 +96,7 @@ class MCELoss(nn.Module):
                 distances = 2 * distances / torch.where(typical > 0, typical, 1)
             # A root that keeps the sign, and whose slope is finite at zero.
             distances = distances * (distances.abs() + 1e-3).rsqrt()
-            return mce_criterion(
-                self.scale * distances, positive, negative, self.xi, offset=self.offset
-            )
+            return mce_criterion(distances, positive, negative, self.xi, self.offset, self.softness)
 
     def _as_tensors(self, *columns: Labels | None, junk: bool) -> Sequence[Tensor | None]:
         """Lists, arrays and text get one mapping to integers. Tensors are left as they are."""
@@ -112,14 +111,14 @@ class MCELoss(nn.Module):
         return [None if column is None else next(codes) for column in columns]
 
     def extra_repr(self) -> str:
-        return f"scale={self.scale:g}, xi={self.xi:g}, offset={self.offset:g}"
+        return f"xi={self.xi:g}, offset={self.offset:g}, softness={self.softness:g}"
 
 
 def cosine_distances(x: Tensor, ref: Tensor | None) -> Tensor:
     """2 − 2 cos, the squared distance between rows of unit length: (N, M)."""
     if ref is None:
         # The norms are the product's diagonal, so nothing else has to pass over the embeddings.
-        products = x @ x.T
+        products = inner(x, x)
         rows = columns = _inverse_root(products.diagonal())
     else:
         products = x @ ref.T

@@ -16,8 +16,6 @@ from .settings import Shape
 from .smoothing import ClosedForm, kept_directions, spread
 from .spectra import Spectra, embedding, join, unit_rows
 
-#: The width of the soft minimum over negatives, in deviations of their distances.
-SOFTNESS = 0.15
 SPECTRUM_STEPS = 20
 BATCH_ROWS, ROWS_PER_IDENTITY = 576, 6
 
@@ -37,9 +35,11 @@ def train_spectra(fits: FoldFits, shape: Shape, steps: int) -> tuple[Tensor, lis
         total = pull * correction.square().sum()
         for fold, form, rows, vectors in zip(fits.folds, forms, held, scaled, strict=True):
             z = embedding(vectors, spread(form.weights(correction), rows), shape.form)
-            distances = standardized(z.distances(z), fold.masks[1]) / SOFTNESS
+            distances = standardized(z.distances(z), fold.masks[1])
             # Many held-out pairs are errors; the offset keeps them on the sigmoid's slope.
-            total = total + mce_criterion(distances, *fold.masks, 0.5, offset=2.0) / len(forms)
+            total = total + mce_criterion(distances, *fold.masks, 10 / 3, 2.0, softness=0.15) / len(
+                forms
+            )
         return total
 
     losses = [float(x) for x in descend(torch.optim.Adam([correction], lr=0.06), loss, steps)]
@@ -120,5 +120,5 @@ class EigenvectorTrainer:
         ]
         z = self.embed(noisy, self._factors())
         positive, negative = self.labels[rows].masks()
-        distances = standardized(z.distances(z), negative) / 0.1
-        return mce_criterion(distances, positive, negative, 0.5)
+        distances = standardized(z.distances(z), negative)
+        return mce_criterion(distances, positive, negative, 5.0, softness=0.1)
