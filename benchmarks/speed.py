@@ -116,7 +116,14 @@ ALONE = [
     *((f"`paper` from {n:,} JPEG files", ours("extract_files", "paper", n)) for n in (1264, 12640)),
     *(
         (f"`{name}`, {n} image(s)", ours("describe", name, n))
-        for name, n in (("gog", 32), ("default", 256), ("default", 1))
+        for name, n in (
+            ("paper", 4096),
+            ("lomo", 4096),
+            ("gog-fast", 1024),
+            ("gog", 32),
+            ("default", 256),
+            ("default", 1),
+        )
     ),
     ("search, 256 in 100,000 x 129", ours("search", 10**5, 256)),
     ("`Gallery.search`, one photo, default model", ours("search_photo", False)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +25,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
         try:
             before = torch.get_float32_matmul_precision()
         except RuntimeError:
-            for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+            backends: Any = torch.backends
+            for matmul in (backends.cuda.matmul, backends.mkldnn.matmul):
                 stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-                setattr(matmul, "fp32_precision", "ieee")  # noqa: B010
+                matmul.fp32_precision = "ieee"
         else:
             if before != "highest":
                 stack.callback(torch.set_float32_matmul_precision, before)
