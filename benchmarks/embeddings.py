@@ -27,7 +27,8 @@ def mined(loss, miner):
 
 
 LOSSES = {
-    "MCELoss": ("offset", (3, 2, 4), lambda offset: mk.MCELoss(offset=offset)),
+    "MCELoss": ("xi", (2, 1, 4), lambda xi: mk.MCELoss(xi=xi)),
+    "soft MCELoss": ("softness", (0.1, 0.03, 0.01), lambda s: mk.MCELoss(softness=s, xi=5)),
     "batch-hard triplet": (
         "margin",
         (1.0, 0.3, 0.1),

@@ -86,7 +86,8 @@ def main():
         network = torch.nn.parallel.DistributedDataParallel(backbone)
 
     # Under torchrun the loss is over every process's batch; alone, the option changes nothing.
-    loss = mk.MCELoss(distributed=True)
+    # Softness gets a network going that cannot yet tell anybody apart.
+    loss = mk.MCELoss(softness=0.1, xi=5, distributed=True)
     fine_tune(
         network,
         loss,

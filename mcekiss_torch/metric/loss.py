@@ -17,8 +17,8 @@ class MCELoss(nn.Module):
     """The mean of sigmoid(ξh − offset), h = max δ(x, x⁺) − min δ(x, x⁻) (equations 14 to 18).
 
     By default δ is the Euclidean distance between rows of unit length, and the loss has no state.
-    With a `metric`, δ is the root of its distance, brought to the same range by the batch's mean,
-    and its parameters train too. A `softness` above zero, such as 0.01, takes every positive pair
+    With a `metric`, δ is the root of its distance, and its parameters train too. Either is scaled
+    by the batch's mean. A `softness` above zero, such as 0.01, takes every positive pair
     and a soft minimum of that width over the negatives.
     With `distributed`, the loss is over all processes' batches; DDP's averaging then gives its
     gradient. Label -1 is junk, and takes part in no pair.
@@ -28,8 +28,8 @@ class MCELoss(nn.Module):
         self,
         metric: MCEKISS | None = None,
         *,
-        xi: float = 5.0,
-        offset: float = 3.0,
+        xi: float = 2.0,
+        offset: float = 0.0,
         softness: float = 0.0,
         distributed: bool = False,
     ) -> None:
@@ -90,10 +90,9 @@ class MCELoss(nn.Module):
                 assert own is not None
                 other = None if ref is None or theirs is None else PairLabels(theirs)
                 positive, negative = PairLabels(own, views).masks(other)
-            if self.metric is not None:
-                # The loss would fall if the metric were merely scaled up.
-                typical = (distances.abs() * negative).sum() / negative.sum().clamp_min(1)
-                distances = 2 * distances / torch.where(typical > 0, typical, 1)
+            # Otherwise the loss would fall as embeddings collapse, or as a metric is scaled up.
+            typical = (distances.abs() * negative).sum() / negative.sum().clamp_min(1)
+            distances = distances * (2 / torch.where(typical > 0, typical, 1))
             # A root that keeps the sign, and whose slope is finite at zero.
             distances = distances * (distances.abs() + 1e-3).rsqrt()
             return mce_criterion(distances, positive, negative, self.xi, self.offset, self.softness)
