@@ -255,7 +255,7 @@ class Gallery:
         self, queries: Tensor, norms: Tensor, prints: Sequence[int | None], k: int
     ) -> list[SearchResult]:
         distances, index = self._nearest(queries, norms, k)
-        results = []
+        results, threshold = [], self.threshold()
         for row, columns, digest in zip(distances.tolist(), index.tolist(), prints, strict=True):
             found = dict(zip(columns, row, strict=True))
             # The indefinite form can put others below zero, but nothing is closer than a copy.
@@ -263,7 +263,7 @@ class Gallery:
                 others = {i: max(d, 0.0) for i, d in found.items() if i not in copies}
                 found = dict.fromkeys(copies, 0.0) | others
             matches = [Match(self.paths[i], d, self.ids[i], i) for i, d in found.items()]
-            results.append(SearchResult(matches[:k], self.threshold()))
+            results.append(SearchResult(matches[:k], threshold))
         return results
 
 

@@ -102,8 +102,7 @@ class AutomaticFit:
         report.held_out["closed form"] = float(fits.precision(shape).mean())
         correction = self._train_spectra(fits, shape)
         forms, scores = fits.forms(shape), fits.precision(shape, correction)
-        self._fold_forms = {id(fold): form for fold, form in zip(self.folds, forms, strict=True)}
-        embedders = [self._refit(shape, correction, fold) for fold in self.folds]
+        embedders = self._fold_embedders(forms, correction)
         if trained := self._train_eigenvectors(forms, correction):
             scores, embedders = trained
         if cosine.wins(scores):
@@ -126,7 +125,7 @@ class AutomaticFit:
             f"Plain cosine already has a held-out mAP of {scores['cosine']:.1%}, as if a network "
             "had been trained on these people. Without others as validation, the fit stays mild:",
         )
-        embedders = [self._refit(shape, None, fold) for fold in self.folds]
+        embedders = self._fold_embedders(fits.forms(shape), None)
         return self._final(shape, None, reductions, embedders)
 
     def _closed_form(self, shape: Shape, fold: Fold) -> ClosedForm:
@@ -138,6 +137,13 @@ class AutomaticFit:
         return ClosedForm(
             [smooth(pair, len(fold.train), shape.floor, dtype) for pair in covariances], shape
         )
+
+    def _fold_embedders(
+        self, forms: Sequence[ClosedForm], correction: Tensor | None
+    ) -> list[Embedder]:
+        """The folds' closed forms as embedders. Calibration reuses them."""
+        self._fold_forms = {id(fold): form for fold, form in zip(self.folds, forms, strict=True)}
+        return [self._refit(forms[0].shape, correction, fold) for fold in self.folds]
 
     def _refit(self, shape: Shape, correction: Tensor | None, fold: Fold) -> Embedder:
         form = self._fold_forms.get(id(fold)) or self._closed_form(shape, fold)
