@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "core.parts": ["Part"],
+    "core.progress": ["show_progress"],
     "data": [
         "IdentitySampler",
         "ReIDData",
@@ -17,18 +19,16 @@ _HOMES = {
     ],
     "descriptors": ["make_descriptor"],
     "evaluation": ["Scores", "evaluate", "evaluate_features", "pair_threshold", "rerank"],
-    "experiment": ["compare", "score", "train"],
-    "extraction": ["extract"],
-    "gallery": ["Gallery"],
+    "experiments": ["compare", "score", "train"],
     "metric": ["MCEKISS", "MCELoss"],
-    "model": ["ReIDModel"],
-    "parts": ["Part"],
-    "progress": ["show_progress"],
+    "reid": ["Gallery", "ReIDModel", "extract"],
     "report": ["save_results"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 
 if TYPE_CHECKING:
+    from .core.parts import Part as Part
+    from .core.progress import show_progress as show_progress
     from .data import IdentitySampler as IdentitySampler
     from .data import ReIDData as ReIDData
     from .data import VIPeRPairs as VIPeRPairs
@@ -42,16 +42,14 @@ if TYPE_CHECKING:
     from .evaluation import evaluate_features as evaluate_features
     from .evaluation import pair_threshold as pair_threshold
     from .evaluation import rerank as rerank
-    from .experiment import compare as compare
-    from .experiment import score as score
-    from .experiment import train as train
-    from .extraction import extract as extract
-    from .gallery import Gallery as Gallery
+    from .experiments.runs import compare as compare
+    from .experiments.runs import score as score
+    from .experiments.runs import train as train
     from .metric import MCEKISS as MCEKISS
     from .metric import MCELoss as MCELoss
-    from .model import ReIDModel as ReIDModel
-    from .parts import Part as Part
-    from .progress import show_progress as show_progress
+    from .reid.extraction import extract as extract
+    from .reid.gallery import Gallery as Gallery
+    from .reid.model import ReIDModel as ReIDModel
     from .report import save_results as save_results
 
 

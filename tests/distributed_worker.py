@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, IdentitySampler, MCELoss, evaluate_features
-from mcekiss_torch.distributed import gather_objects
+from mcekiss_torch.core.processes import gather_objects
 from mcekiss_torch.integrations import pml
 from tests.conftest import people
 

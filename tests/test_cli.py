@@ -6,8 +6,9 @@ import pytest
 import scipy.io
 from PIL import Image
 
-from mcekiss_torch import evaluate, experiment
+from mcekiss_torch import evaluate
 from mcekiss_torch.cli import main
+from mcekiss_torch.experiments import runs
 
 from .conftest import ROOT, people, run_python
 
@@ -137,6 +138,6 @@ def test_unreadable_images_are_named_before_any_fitting(mcekiss, folders, tmp_pa
     shutil.copytree(folders, tmp_path / "data")
     for name in ("000/bad.jpg", "023/worse.png"):
         (tmp_path / "data" / name).write_text("no")
-    monkeypatch.setattr(experiment._Run, "fit", None)
+    monkeypatch.setattr(runs._Run, "fit", None)
     error = mcekiss("train", "--data", "data", status=1)
     assert "bad.jpg" in error and "worse.png" in error

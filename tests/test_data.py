@@ -22,8 +22,8 @@ from mcekiss_torch import (
     make_descriptor,
     make_splits,
 )
+from mcekiss_torch.core.parts import Part
 from mcekiss_torch.data import write_npz
-from mcekiss_torch.parts import Part
 
 
 def touch(root, *names):

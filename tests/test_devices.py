@@ -21,7 +21,7 @@ from mcekiss_torch import (
     make_descriptor,
     rerank,
 )
-from mcekiss_torch.names import FORMS, METHODS
+from mcekiss_torch.core.names import FORMS, METHODS
 
 from .conftest import people
 

@@ -9,8 +9,8 @@ from sklearn.metrics import average_precision_score
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, evaluate, evaluate_features, pair_threshold, rerank
+from mcekiss_torch.core.names import FORMS
 from mcekiss_torch.evaluation.neighbors import nearest
-from mcekiss_torch.names import FORMS
 
 from .conftest import people
 

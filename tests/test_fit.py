@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, evaluate_features
+from mcekiss_torch.core.names import METHODS
 from mcekiss_torch.metric import steps
-from mcekiss_torch.names import METHODS
 
 from .conftest import people
 

@@ -10,9 +10,9 @@ from sklearn.utils.estimator_checks import check_estimator
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss
+from mcekiss_torch.core.names import FORMS
 from mcekiss_torch.integrations import pml
 from mcekiss_torch.integrations.sklearn import MCEKISSTransformer
-from mcekiss_torch.names import FORMS
 
 from .conftest import people
 

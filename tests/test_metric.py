@@ -13,8 +13,8 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss
+from mcekiss_torch.core.names import FORMS, METHODS
 from mcekiss_torch.metric.pairs import PairLabels, pair_covariances
-from mcekiss_torch.names import FORMS, METHODS
 
 from .conftest import people
 

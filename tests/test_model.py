@@ -25,10 +25,10 @@ from mcekiss_torch import (
     make_splits,
     save_results,
     score,
-    storage,
     train,
 )
 from mcekiss_torch.descriptors.paper import PaperDescriptor
+from mcekiss_torch.reid import storage
 
 from .conftest import people, write_folders
 

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any, NoReturn
 
-from ..names import DEFAULT_FEATURES, FORMS, GALLERY_RULES, METHODS
+from ..core.names import DEFAULT_FEATURES, FORMS, GALLERY_RULES, METHODS
 
 
 class _Parser(argparse.ArgumentParser):

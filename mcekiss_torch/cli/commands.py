@@ -15,16 +15,16 @@ import torch
 import torch.distributed as dist
 from PIL.Image import DecompressionBombWarning
 
-from .. import experiment
+from .. import experiments
+from ..core.names import MODEL_FILE, RESULT_FILES
+from ..core.pixels import DEFAULT_SIZE
+from ..core.processes import on_first, place
+from ..core.progress import show_progress
 from ..data import ReIDData, demo_data, load_data, write_npz
 from ..descriptors import make_descriptor
-from ..distributed import on_first, place
-from ..extraction import Source, pick_device
-from ..model import ReIDModel
-from ..names import MODEL_FILE, RESULT_FILES
-from ..pixels import DEFAULT_SIZE
-from ..progress import show_progress
-from ..results import Results
+from ..experiments.results import Results
+from ..reid.extraction import Source, pick_device
+from ..reid.model import ReIDModel
 from .destinations import check_destinations
 from .search import search
 
@@ -46,7 +46,7 @@ def run(options: Options) -> None:
 
 def _train(options: Options) -> None:
     data, out, overwrite = _prepare(options, MODEL_FILE)
-    model, results = experiment.train(data, **options, say=_say)
+    model, results = experiments.train(data, **options, say=_say)
     _say(str(model.metric.report))
     if model.metric.calibration is None:
         _say("Too few identities to calibrate a threshold: search will rank, but name nobody.")
@@ -61,9 +61,9 @@ def _evaluate(options: Options) -> None:
     data, out, overwrite = _prepare(options)
     if "model" in options:
         model = ReIDModel.load(options.pop("model"), device=options.get("device"))
-        results = experiment.score(model, data, **options, say=_say)
+        results = experiments.score(model, data, **options, say=_say)
     else:
-        results = experiment.compare(data, **options, say=_say)
+        results = experiments.compare(data, **options, say=_say)
     _finish(out, results, None, overwrite)
 
 

@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..core.files import write_files
 from ..data.images import SUFFIXES, load_images
 from ..data.layouts import list_gallery
-from ..files import write_files
-from ..gallery import Gallery, SearchResult
-from ..model import ReIDModel
-from ..results import Strip
+from ..experiments.results import Strip
+from ..reid.gallery import Gallery, SearchResult
+from ..reid.model import ReIDModel
 from .destinations import check_destinations
 
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}

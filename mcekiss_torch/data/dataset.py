@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..labels import Labels, as_text, check_length, is_junk, name_some
-from ..parts import Part
+from ..core.labels import Labels, as_text, check_length, is_junk, name_some
+from ..core.parts import Part
 
 ROLES = ("train", "query", "gallery")
 

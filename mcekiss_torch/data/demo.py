@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFilter
 
-from ..pixels import DEFAULT_SIZE
+from ..core.pixels import DEFAULT_SIZE
 from .dataset import ReIDData
 
 _CLOTHES = np.array(

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..files import PathLike, write_files
-from ..matrices import as_matrix, check_finite
-from ..parts import Part, as_parts
+from ..core.files import PathLike, write_files
+from ..core.parts import Part, as_parts
+from ..core.tensors import as_matrix, check_finite
 from .dataset import ReIDData
 
 FORMAT_VERSION = 1

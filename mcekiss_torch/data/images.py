@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..pixels import DEFAULT_SIZE, Size, to_pixels
+from ..core.pixels import DEFAULT_SIZE, Size, to_pixels
 
 #: A path, a PIL image, or a tensor or array (3, H, W), uint8 or float in [0, 1].
 ImageLike = str | os.PathLike[str] | Image.Image | Tensor | np.ndarray

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..files import PathLike
-from ..labels import name_some
+from ..core.files import PathLike
+from ..core.labels import name_some
 from .dataset import ReIDData
 from .feature_files import read_mat, read_npz
 from .images import SUFFIXES

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..files import PathLike
-from ..labels import Labels, as_text, name_some
+from ..core.files import PathLike
+from ..core.labels import Labels, as_text, name_some
 from .images import load_images
 from .layouts import load_data
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from torch.utils.data import Sampler
 
-from ..distributed import place
-from ..labels import JUNK, Labels, encode
+from ..core.labels import JUNK, Labels, encode
+from ..core.processes import place
 
 
 class IdentitySampler(Sampler[list[int]]):

@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from ..files import PathLike
-from ..labels import Labels, as_text, name_some
-from ..names import GALLERY_RULES
+from ..core.files import PathLike
+from ..core.labels import Labels, as_text, name_some
+from ..core.names import GALLERY_RULES
 from .dataset import ReIDData
 
 TrainIds = int | Literal["all"] | None

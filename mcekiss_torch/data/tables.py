@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..labels import is_junk, name_some
+from ..core.labels import is_junk, name_some
 from .dataset import ReIDData
 
 COLUMNS = ("path", "id", "camera", "split", "group")

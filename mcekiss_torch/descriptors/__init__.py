@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from ..names import DEFAULT_FEATURES
-from ..parts import Part, outer_blocks
-from ..pixels import DEFAULT_SIZE
+from ..core.names import DEFAULT_FEATURES
+from ..core.parts import Part, outer_blocks
+from ..core.pixels import DEFAULT_SIZE
 from .backbones import ModuleDescriptor, TimmDescriptor
 from .base import Concatenated, Descriptor, Symmetric
 from .gog import GOG

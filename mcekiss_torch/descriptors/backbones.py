@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..parts import Part, as_parts
-from ..pixels import DEFAULT_SIZE
+from ..core.parts import Part, as_parts
+from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor, strip_parts
 
 STRIPES = 8

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..parts import Part, consecutive
-from ..pixels import DEFAULT_SIZE, Size, to_pixels
-from ..precision import full_precision
+from ..core.parts import Part, consecutive
+from ..core.pixels import DEFAULT_SIZE, Size, to_pixels
+from ..core.precision import full_precision
 
 MIN_SIDE, MAX_SIDE = 32, 512
 

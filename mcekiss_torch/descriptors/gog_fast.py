@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..pixels import DEFAULT_SIZE
+from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor, strip_parts
 from .color import hsv, log_opponent, mix
 from .gaussians import add_ridge, log_gaussian

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parts import Part, consecutive
-from ..pixels import DEFAULT_SIZE
+from ..core.parts import Part, consecutive
+from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor
 from .color import gray, hsv, mix
 from .histograms import cell_counts

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..pixels import DEFAULT_SIZE
+from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor, strip_parts
 from .color import at_least, gray, hsv
 from .histograms import cell_counts

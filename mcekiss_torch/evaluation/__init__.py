@@ -1,6 +1,6 @@
 """Distances in, scores out."""
 
-from .embedding import Embedding
+from ..core.embedding import Embedding
 from .reranking import rerank
 from .scores import Scores, evaluate, evaluate_features
 from .thresholds import Calibration, Threshold, pair_threshold

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..precision import full_precision, inner
-from .embedding import row_blocks
+from ..core.embedding import row_blocks
+from ..core.precision import full_precision, inner
 
 GROUP = 32
 TILE = 1 << 22

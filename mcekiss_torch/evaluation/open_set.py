@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..labels import JUNK
-from .embedding import Embedding
+from ..core.embedding import Embedding
+from ..core.labels import JUNK
 from .ranking import Matches
 
 

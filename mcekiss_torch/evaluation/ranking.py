@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..labels import JUNK, Labels, check_length, encode, name_some
+from ..core.labels import JUNK, Labels, check_length, encode, name_some
 
 
 class Ranks(NamedTuple):

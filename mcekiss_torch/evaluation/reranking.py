@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..distributed import gather_rows, own_share
-from ..matrices import Matrix
-from ..precision import full_precision, inner
-from ..progress import track
-from .embedding import Embedding, Metric, distance_blocks, embed_pair, row_blocks
+from ..core.embedding import Embedding, Metric, distance_blocks, embed_pair, row_blocks
+from ..core.precision import full_precision, inner
+from ..core.processes import gather_rows, own_share
+from ..core.progress import track
+from ..core.tensors import Matrix
 from .neighbors import largest
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..distributed import gather_objects, own_share
-from ..labels import Labels
-from ..matrices import Matrix, as_matrix
-from ..progress import track
-from .embedding import Embedding, Metric, distance_blocks, embed_pair, row_blocks
+from ..core.embedding import Embedding, Metric, distance_blocks, embed_pair, row_blocks
+from ..core.labels import Labels
+from ..core.processes import gather_objects, own_share
+from ..core.progress import track
+from ..core.tensors import Matrix, as_matrix
 from .ranking import Matches, Ranks
 from .reranking import Reranker
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..labels import Labels
+from ..core.labels import Labels
 
 #: Thresholds are tabulated for galleries of these many identities.
 SIZES = [2.0**power for power in range(25)]

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..labels import Labels
+from ..core.labels import Labels
 from ..metric import MCEKISS
 
 try:

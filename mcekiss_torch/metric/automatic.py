@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..evaluation.embedding import Embedding
-from ..parts import Part
-from ..progress import track
+from ..core.embedding import Embedding
+from ..core.parts import Part
+from ..core.progress import track
 from . import steps
 from .cosine import PlainCosine
 from .folds import Fold, held_out_precision, identity_folds, improves, validation_fold

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..evaluation.embedding import Embedding
+from ..core.embedding import Embedding
+from ..core.parts import Part, outer_blocks
 from ..evaluation.thresholds import Calibration
-from ..parts import Part, outer_blocks
 from . import settings as defaults
 from .criterion import descend, mce_criterion
 from .folds import Fold, identity_folds, sample_rows

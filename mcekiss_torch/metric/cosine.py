@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..evaluation.embedding import Embedding
+from ..core.embedding import Embedding
 from .folds import MAX_HELD_OUT, Fold, held_out_precision, improves, sample_rows
 from .pca import unit_scale
 from .problem import Fit, Labelled

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..distributed import gather_objects, gather_rows
-from ..labels import Labels, as_text, check_length
-from ..matrices import Matrix, as_matrix
-from ..parts import Part
-from ..precision import full_precision
+from ..core.labels import Labels, as_text, check_length
+from ..core.parts import Part
+from ..core.precision import full_precision
+from ..core.processes import gather_objects, gather_rows
+from ..core.tensors import Matrix, as_matrix
 from .automatic import AutomaticFit
 from .baselines import fit_baseline
 from .problem import Fit, Labelled, check_columns

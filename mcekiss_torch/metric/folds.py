@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..evaluation.embedding import Embedding
+from ..core.embedding import Embedding
 from ..evaluation.ranking import Matches
 from .pairs import PairLabels
 

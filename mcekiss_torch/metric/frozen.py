@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..evaluation.embedding import Embedding
-from ..matrices import Matrix, as_matrix
-from ..precision import full_precision
+from ..core.embedding import Embedding
+from ..core.precision import full_precision
+from ..core.tensors import Matrix, as_matrix
 from .reduction import Reduction
 from .spectra import Spectra, embedding, join, project
 

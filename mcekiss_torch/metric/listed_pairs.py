@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..labels import Labels, check_length
-from ..matrices import check_finite
-from ..parts import Part
+from ..core.labels import Labels, check_length
+from ..core.parts import Part
+from ..core.tensors import check_finite
 from .automatic import AutomaticFit, wide_reductions
 from .baselines import baseline_reduction, kiss_spectra
 from .folds import MIN_IDENTITIES

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..distributed import gather_rows
-from ..labels import Labels, encode
-from ..precision import at_least_float32, inner, no_autocast
+from ..core.labels import Labels, encode
+from ..core.precision import at_least_float32, inner, no_autocast
+from ..core.processes import gather_rows
 from .criterion import mce_criterion
 from .module import MCEKISS
 from .pairs import PairLabels

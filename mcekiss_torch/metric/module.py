@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..distributed import on_first
-from ..evaluation.embedding import Embedding
+from ..core.embedding import Embedding
+from ..core.labels import Labels
+from ..core.parts import Part, as_parts
+from ..core.precision import no_autocast
+from ..core.processes import on_first
+from ..core.tensors import Matrix, as_matrix
 from ..evaluation.thresholds import Calibration, check_rate
-from ..labels import Labels
-from ..matrices import Matrix, as_matrix
-from ..parts import Part, as_parts
-from ..precision import no_autocast
 from .fitting import fit_ids, fitting_mode, gather_shards
 from .frozen import Factor, FrozenMetric, accept
 from .listed_pairs import fit_listed_pairs

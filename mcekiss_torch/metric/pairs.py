@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..labels import JUNK
-from ..precision import inner
+from ..core.labels import JUNK
+from ..core.precision import inner
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..evaluation.embedding import row_blocks
-from ..parts import Span
-from ..precision import inner
+from ..core.embedding import row_blocks
+from ..core.parts import Span
+from ..core.precision import inner
 from .pairs import second_moment
 from .reduction import Reduction, compact, sketch
 

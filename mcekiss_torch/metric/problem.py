@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.labels import JUNK, Labels, check_length, encode
+from ..core.parts import Part
+from ..core.tensors import Matrix, as_matrix, check_finite
 from ..evaluation.thresholds import Calibration
-from ..labels import JUNK, Labels, check_length, encode
-from ..matrices import Matrix, as_matrix, check_finite
-from ..parts import Part
 from .pairs import PairLabels
 from .reduction import Reduction
 from .settings import FitReport

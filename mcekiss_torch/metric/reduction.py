@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..evaluation.embedding import row_blocks
-from ..parts import Span, consecutive
-from ..precision import inner
+from ..core.embedding import row_blocks
+from ..core.parts import Span, consecutive
+from ..core.precision import inner
 from .spectra import join, unit_rows
 
 

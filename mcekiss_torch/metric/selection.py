@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..names import FORMS
-from ..progress import track
+from ..core.names import FORMS
+from ..core.progress import track
 from .folds import Fold, held_out_precision, improves
 from .pairs import pair_covariances
 from .settings import Settings, Shape

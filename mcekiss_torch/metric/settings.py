@@ -3,7 +3,7 @@
 import html
 from dataclasses import dataclass, field
 
-from ..names import FORMS, METHODS
+from ..core.names import FORMS, METHODS
 
 PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.1, 50, 0.1
 

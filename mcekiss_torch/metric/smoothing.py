@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..evaluation.embedding import Embedding
-from ..precision import inner
+from ..core.embedding import Embedding
+from ..core.precision import inner
 from .reduction import Reduction, compact
 from .settings import Shape
 from .spectra import Spectra, embedding, join, unit_rows

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..evaluation.embedding import Embedding
-from ..precision import at_least_float32, inner
+from ..core.embedding import Embedding
+from ..core.precision import at_least_float32, inner
 
 
 class Spectra(nn.Module):

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..evaluation.embedding import Embedding
-from ..precision import inner
+from ..core.embedding import Embedding
+from ..core.precision import inner
 from .criterion import descend, mce_criterion, standardized
 from .folds import sample_rows
 from .pairs import PairLabels

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..evaluation.embedding import Embedding
+from ..core.embedding import Embedding
 from ..evaluation.thresholds import Calibration, Strangers, calibrate
 from .folds import MAX_HELD_OUT, Fold, sample_rows
 

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from ..files import PathLike, write_files
-from ..model import ReIDModel
-from ..names import MODEL_FILE
-from ..results import Results
+from ..core.files import PathLike, write_files
+from ..core.names import MODEL_FILE
+from ..experiments.results import Results
+from ..reid.model import ReIDModel
 from .page import render_page
 from .plots import cmc_figure, png_bytes
 

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterable
 from html import escape
 
-from ..results import Results, Strip
+from ..experiments.results import Results, Strip
 from .plots import RIGHT, WRONG, distance_figure, png_bytes
 from .strips import encode, to_image
 

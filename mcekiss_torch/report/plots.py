@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..results import Results, Trial
+from ..experiments.results import Results, Trial
 
 RIGHT, WRONG = "#1a7f4b", "#c8372d"
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from ..results import Strip
+from ..experiments.results import Strip
 
 _BORDERS = {True: "#1a7f4b", False: "#c8372d", None: "#8a8f98"}
 _GAP, _TITLE, _CAPTION = 8, 22, 34

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.embedding import Embedding
+from ..core.files import PathLike, write_files
+from ..core.names import DEFAULT_FALSE_ACCEPT_RATE, MODEL_FILE
+from ..core.pixels import DEFAULT_SIZE
+from ..data.dataset import ReIDData
+from ..data.images import as_batch
+from ..descriptors import Descriptor, make_descriptor
+from ..metric import MCEKISS
 from . import storage
-from .data.dataset import ReIDData
-from .data.images import as_batch
-from .descriptors import Descriptor, make_descriptor
-from .evaluation.embedding import Embedding
 from .extraction import Device, Source, collect, on_device, pick_device
-from .files import PathLike, write_files
-from .metric import MCEKISS
-from .names import DEFAULT_FALSE_ACCEPT_RATE, MODEL_FILE
-from .pixels import DEFAULT_SIZE
 
 Features = str | nn.Module | Sequence[str | nn.Module]
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .evaluation.open_set import Closest
-from .evaluation.scores import Scores
-from .metric import FitReport
+from ..evaluation.open_set import Closest
+from ..evaluation.scores import Scores
+from ..metric import FitReport
 
 FORMAT_VERSION = 1
 TITLES = {"rank1": "rank-1", "rank5": "rank-5", "rank10": "rank-10", "rank20": "rank-20"}

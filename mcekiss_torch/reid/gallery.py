@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.embedding import Embedding, row_blocks
+from ..core.files import PathLike, write_files
+from ..core.labels import Labels, as_text, check_length, is_junk
+from ..core.precision import full_precision
+from ..core.tensors import Matrix, as_matrix, check_finite
+from ..data.images import as_batch, digests, load_images
+from ..data.layouts import in_one_camera_folder, list_gallery
+from ..evaluation.neighbors import nearest
+from ..evaluation.thresholds import Threshold
 from . import storage
-from .data.images import as_batch, digests, load_images
-from .data.layouts import in_one_camera_folder, list_gallery
-from .evaluation.embedding import Embedding, row_blocks
-from .evaluation.neighbors import nearest
-from .evaluation.thresholds import Threshold
 from .extraction import on_device
-from .files import PathLike, write_files
-from .labels import Labels, as_text, check_length, is_junk
-from .matrices import Matrix, as_matrix, check_finite
 from .model import ReIDModel
-from .precision import full_precision
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .data.dataset import ReIDData
-from .data.images import ImageLike, as_batch, digests, stream_images
-from .descriptors import Descriptor
-from .distributed import gather_objects, gather_rows, own_share
-from .evaluation.embedding import row_blocks
-from .pixels import Size
-from .progress import track
+from ..core.embedding import row_blocks
+from ..core.pixels import Size
+from ..core.processes import gather_objects, gather_rows, own_share
+from ..core.progress import track
+from ..data.dataset import ReIDData
+from ..data.images import ImageLike, as_batch, digests, stream_images
+from ..descriptors import Descriptor
 
 Device = str | torch.device | None
 #: Decoded images are kept if they fit in this many bytes, and otherwise decoded again when needed.

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..matrices import Matrix, as_matrix, check_finite
-from ..precision import full_precision, inner
+from .precision import full_precision, inner
+from .tensors import Matrix, as_matrix, check_finite
 
 
 @dataclass(frozen=True)

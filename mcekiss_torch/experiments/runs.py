@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .data.dataset import ReIDData
-from .data.layouts import load_data
-from .data.splits import Split, TrainIds, check_copies, check_split, make_splits, split_by_identity
-from .descriptors import Descriptor, make_descriptor
-from .distributed import on_first
-from .evaluation.scores import AveragePrecision
-from .evaluation.thresholds import check_rate
-from .extraction import Device, Source, pick_device
-from .files import PathLike
-from .labels import name_some
-from .metric import MCEKISS
-from .metric.settings import Settings
-from .model import Features, ReIDModel
-from .names import DEFAULT_FALSE_ACCEPT_RATE
-from .pixels import DEFAULT_SIZE
-from .progress import track
+from ..core.files import PathLike
+from ..core.labels import name_some
+from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
+from ..core.pixels import DEFAULT_SIZE
+from ..core.processes import on_first
+from ..core.progress import track
+from ..data.dataset import ReIDData
+from ..data.layouts import load_data
+from ..data.splits import Split, TrainIds, check_copies, check_split, make_splits, split_by_identity
+from ..descriptors import Descriptor, make_descriptor
+from ..evaluation.scores import AveragePrecision
+from ..evaluation.thresholds import check_rate
+from ..metric import MCEKISS
+from ..metric.settings import Settings
+from ..reid.extraction import Device, Source, pick_device
+from ..reid.model import Features, ReIDModel
 from .results import Results
 from .trial import run_trial
 

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .data.images import load_images
-from .data.splits import Split
-from .distributed import gather_objects, own_share
-from .evaluation.embedding import Embedding, distance_blocks, row_blocks
-from .evaluation.open_set import Closest, ranked_list
-from .evaluation.ranking import Matches
-from .evaluation.reranking import Reranker
-from .evaluation.scores import AveragePrecision, Scores, score_blocks
-from .extraction import Source
-from .metric import MCEKISS
-from .metric.spectra import join
+from ..core.embedding import Embedding, distance_blocks, row_blocks
+from ..core.processes import gather_objects, own_share
+from ..data.images import load_images
+from ..data.splits import Split
+from ..evaluation.open_set import Closest, ranked_list
+from ..evaluation.ranking import Matches
+from ..evaluation.reranking import Reranker
+from ..evaluation.scores import AveragePrecision, Scores, score_blocks
+from ..metric import MCEKISS
+from ..metric.spectra import join
+from ..reid.extraction import Source
 from .results import Strip, Trial
 
 MAX_RANK, STRIP_LENGTH, STRIPS_OF_EACH_KIND = 50, 10, 4

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .files import PathLike
+from ..core.files import PathLike
 
 FORMAT_VERSION = 1
 _KEY = "mcekiss-torch"

@@ -1,0 +1,1 @@
+"""What everything else stands on. Import its modules one by one: `names` must load no torch."""
