@@ -14,6 +14,7 @@ import numpy as np
 import timm
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If an optimiser imported it later, the job's threads would never end.
 import torch.nn.functional as F
 
 import mcekiss_torch as mk
@@ -106,6 +107,7 @@ def main():
         ids, cameras, _ = zip(*map(data.labels, sides), strict=True)
         print(data.summary(), mk.evaluate_features(query, gallery, *ids, *cameras), sep="\n")
     if dist.is_initialized():
+        del network
         dist.destroy_process_group()
 
 

@@ -1,6 +1,9 @@
 """Run by test_distributed.py under torchrun: two processes, each checked against one alone."""
 
 import copy
+import gc
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, IdentitySampler, MCELoss, evaluate_features
-from mcekiss_torch.core.processes import gather_objects
+from mcekiss_torch.core.processes import _host_group, gather_objects, process_group
+from mcekiss_torch.fitting import recipe
 from mcekiss_torch.integrations import pml
 from tests.conftest import people
 
@@ -39,8 +43,40 @@ def check_loss(rank, loss, alone, labels, cut):
     return value, expected
 
 
+def check_fit(rank):
+    x, ids, cameras = people(width=40)
+    alone = MCEKISS().fit(x, ids, cameras, false_accept_rate=0.1)
+    for own in (slice(101) if rank == 0 else slice(101, None), slice(160 * (rank == 0))):
+        rows = x[own], ids[own], cameras[own]
+        shared = MCEKISS().fit(*rows, false_accept_rate=0.1, distributed=True)
+        assert_close(shared(x), alone(x), atol=1e-3, rtol=1e-2)
+        assert_close(*gather_objects(shared.state_dict()), rtol=0, atol=0)
+    # Every identity has rows on both ranks.
+    batches = list(zip(*(t[rank::2].split(16) for t in (x, ids, cameras)), strict=True))
+    shared = MCEKISS(method="kiss").fit_batches(batches, distributed=True)
+    assert_close(shared(x), MCEKISS(method="kiss").fit(x, ids, cameras)(x), atol=0.1, rtol=1e-2)
+    with pytest.raises(ValueError, match="NaN"):
+        MCEKISS().fit(x / rank, ids, distributed=True)
+    with pytest.raises(ValueError, match="on rank 1: " * (rank == 0) + "expected 160 training ids"):
+        MCEKISS().fit(x, ids[rank:], distributed=True)
+    if rank == 0:
+        assert MCELoss(MCEKISS().fit(x, ids))(x, ids) > 0
+
+
+def check_traffic(rank):
+    """Far fewer numbers pass between the ranks than their rows hold."""
+    x, ids, _ = people(50, 1000, 24)
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+        mock.patch.object(dist, "all_gather", side_effect=AssertionError),
+        mock.patch.multiple(recipe, SAMPLE_ROWS=500, KEPT_ROWS=500),
+    ):
+        metric = MCEKISS(steps=0).fit(x[rank::2], ids[rank::2], distributed=True)
+    sent = sum(call.args[0].numel() for call in reduce.call_args_list)
+    assert metric.report.rows == 50000 and 0 < sent < x.numel() / 10
+
+
 def main():
-    dist.init_process_group("gloo")
     rank = dist.get_rank()
     spanning, lonely = [0, 0, 1, 1, 2, 2, 3, 3], [0, 0, 1, 1, 2, 3, 4, 5]
     for labels, cut in ((spanning, 5), (lonely, 5), (spanning, 8)):
@@ -49,19 +85,11 @@ def main():
         assert_close(*check_loss(rank, joint, MCELoss(MCEKISS(16).double()), labels, cut))
     check_loss(rank, DistributedLossWrapper(pml.MCELoss()), MCELoss(), spanning, 4)
 
+    check_fit(rank)
+    check_traffic(rank)
+
     x, ids, cameras = people()
     alone = MCEKISS().fit(x, ids, cameras)
-    for cut in (101, 160):
-        own = slice(cut) if rank == 0 else slice(cut, None)
-        shared = MCEKISS().fit(x[own], ids[own], cameras[own], distributed=True)
-        assert torch.equal(shared(x), alone(x))
-    with pytest.raises(ValueError, match="NaN"):
-        MCEKISS().fit(x / rank, ids, distributed=True)
-    with pytest.raises(ValueError, match="labels on rank 1"):
-        MCEKISS().fit(x, ids[rank:], distributed=True)
-    if rank == 0:
-        assert MCELoss(MCEKISS().fit(x, ids))(x, ids) > 0
-
     for block_rows in (7, None):
         arguments = x[::2], x[1::2], ids[::2], ids[1::2]
         options = {"metric": alone, "rerank": True, "block_rows": block_rows}
@@ -73,9 +101,13 @@ def main():
     assert not any(
         set(ids[a].tolist()) & set(ids[b].tolist()) for a, b in zip(first, second, strict=True)
     )
-    dist.destroy_process_group()
-    print("rank checked")
 
 
 if __name__ == "__main__":
-    main()
+    with process_group("gloo"):
+        main()
+        groups = [weakref.ref(group) for group in (dist.group.WORLD, _host_group())]
+        gc.collect()
+    # A group that outlives the job keeps threads, and one that wakes during exit aborts Python.
+    assert not any(group() for group in groups)
+    print("rank checked")

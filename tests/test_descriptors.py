@@ -42,18 +42,22 @@ def test_lbp_matches_scikit_image(seed):
     np.testing.assert_array_equal(uniform_lbp(levels[None].float())[0], expected)
 
 
-def test_paper_histograms_match_a_loop_over_pixels():
+@pytest.mark.parametrize(("name", "n", "bins"), [("paper", 8, 107), ("paper-joint", 6, 491)])
+def test_paper_histograms_match_a_loop_over_pixels(name, n, bins):
     image = noise(1, 3, 32, 32)
     lbp = uniform_lbp(color.gray(image.float()))[0]
-    expected = np.zeros((7, 4, 107))
+    expected = np.zeros((7, 4, bins))
     for row, column, y, x in np.ndindex(7, 4, 8, 8):
         y, x = 4 * row + y, 8 * column + x
         rgb = image[0, :, y, x].tolist()
-        hsv = [min(int(8 * v + 1e-9), 7) for v in colorsys.rgb_to_hsv(*(c / 255 for c in rgb))]
+        hsv = [min(int(n * v + 1e-9), n - 1) for v in colorsys.rgb_to_hsv(*(c / 255 for c in rgb))]
+        levels = [*hsv, *(c * n // 256 for c in rgb)]
+        if name == "paper-joint":
+            levels = [a + n * b + n * n * c for a, b, c in (levels[:3], levels[3:])]
         expected[row, column, lbp[y, x]] += 1
-        for channel, level in enumerate([*hsv, *(c // 32 for c in rgb)]):
-            expected[row, column, 59 + 8 * channel + level] += 1
-    actual = make_descriptor("paper", (32, 32))(image)[0]
+        for histogram, level in enumerate(levels):
+            expected[row, column, 59 + (bins - 59) // len(levels) * histogram + level] += 1
+    actual = make_descriptor(name, (32, 32))(image)[0]
     np.testing.assert_allclose(actual, np.sqrt(expected / 64).ravel(), atol=1e-6)
 
 

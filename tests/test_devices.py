@@ -18,10 +18,18 @@ from mcekiss_torch import (
     ReIDModel,
     demo_data,
     evaluate,
+    extract,
+    load_images,
     make_descriptor,
     rerank,
+    train,
 )
+from mcekiss_torch.cli import main
+from mcekiss_torch.core import devices
 from mcekiss_torch.core.names import FORMS, METHODS
+from mcekiss_torch.core.precision import full_precision
+from mcekiss_torch.experiments import runs
+from mcekiss_torch.fitting import recipe
 
 from .conftest import people
 
@@ -134,6 +142,123 @@ def test_fitting_and_scoring_follow_the_inputs_device(method, shape):
     expected = run(x)
     with RunElsewhere(), KeepConstants():
         assert run(Elsewhere(x)) == pytest.approx(expected, abs=0.05)
+
+
+class Largest(TorchDispatchMode):
+    """Records the most rows of `width` columns that any tensor on the other device had."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.width, self.rows = width, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Elsewhere) and result.shape[1:] == (self.width,):
+            self.rows = max(self.rows, len(result))
+        return result
+
+
+def test_only_batches_and_a_sample_reach_the_device(monkeypatch):
+    for name, rows in (("SAMPLE_ROWS", 300), ("MOST_RANK", 99), ("CHUNK_ROWS", 300)):
+        monkeypatch.setattr(recipe, name, rows)
+    x, ids, _ = people(500, 8, 21)
+    batches = list(zip(x.split(100), ids.split(100), strict=True))
+    with RunElsewhere(), KeepConstants(), Largest(21) as largest:
+        metric = MCEKISS(steps=2).to("meta").fit_batches(batches, false_accept_rate=0.1)
+    assert isinstance(metric.spectra[0].eigenvectors, Elsewhere) and 100 <= largest.rows < 1000
+
+
+def test_another_default_device_changes_nothing():
+    (x, ids, cameras), data = people(), demo_data(24, 4)
+    batches, images = [(x, ids.numpy())], data.pixels[:3]
+
+    def run():
+        distances = metric.fit(x, ids, cameras, false_accept_rate=0.1)(x[::2], x[1::2])
+        model, results = train(data, features="paper", device="cpu")
+        found = Gallery(model).add(images, list("abc")).search(data.pixels[4])
+        scores = evaluate(distances, ids[::2], ids[1::2]).summary()
+        return scores, metric.fit_batches(batches).report.held_out, results.mean("mce"), found
+
+    metric = MCEKISS()
+    expected = run()
+    with torch.device("meta"):
+        assert run() == expected
+
+
+def test_a_card_that_torch_cannot_run_is_passed_over_or_named(monkeypatch):
+    def no_kernel(*arguments, **options):
+        raise RuntimeError("CUDA error: no kernel image is available\nCompile with ...")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    assert devices.pick_device().type == "cpu"
+    with pytest.raises(
+        ValueError, match="cannot run on device cuda: CUDA error: no kernel .*able$"
+    ):
+        devices.pick_device("cuda")
+
+
+def test_running_out_of_gpu_memory_is_one_line(monkeypatch, capsys, tmp_path):
+    def full(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate ...")
+
+    monkeypatch.setattr(runs._Run, "fit", full)
+    assert main(["train", "--features", "paper", "--out", str(tmp_path)]) == 1
+    assert capsys.readouterr().err.endswith("or pass --device cpu\n")
+
+
+def switches():
+    b = torch.backends
+    return [s.fp32_precision for s in (b.cuda.matmul, b.mkldnn.matmul, b.mkldnn.conv, b.cudnn.conv)]
+
+
+@pytest.fixture(params=["older switch", "each switch", "parent switch"])
+def reduced_precision(request):
+    b = torch.backends
+    if request.param == "older switch":
+        torch.set_float32_matmul_precision("medium")
+    elif request.param == "each switch":
+        b.cuda.matmul.fp32_precision = "tf32"
+        b.mkldnn.matmul.fp32_precision = b.mkldnn.conv.fp32_precision = "bf16"
+    else:
+        b.fp32_precision = "tf32"
+    yield
+    b.fp32_precision = "none"
+    if request.param == "parent switch":
+        assert switches()[:3] == ["none"] * 3
+    torch.set_float32_matmul_precision("highest")
+    for switch in (b.cuda.matmul, b.mkldnn.matmul, b.mkldnn.conv):
+        switch.fp32_precision = "none"
+
+
+def test_every_distance_is_in_full_precision_and_the_switches_are_restored(
+    reduced_precision, model, pixels
+):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket.__name__ in ("mm", "convolution"):
+                seen.update(switches()[:3])
+            return function(*args, **(kwargs or {}))
+
+    x, before, seen = model.descriptor(pixels), switches(), set()
+    with Watch():
+        model.metric(x, x[:2]), model.metric.paired(x, x), model.metric.freeze()(x)
+        model.distances(pixels, pixels)
+    assert seen == {"ieee"} and switches() == before
+    # Blocks of two threads need not nest.
+    first, second = (full_precision(devices.CPU) for _ in range(2))
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert switches()[:3] == ["ieee"] * 3
+    second.__exit__(None, None, None)
+    assert switches() == before
+
+
+@cuda
+def test_cuda_resizes_to_the_cpus_pixels_and_returns_features_on_the_cpu():
+    frame = torch.randint(256, (1, 3, 2160, 3840), dtype=torch.uint8)
+    assert torch.equal(load_images(frame.cuda()), load_images(frame))
+    assert not extract(frame[..., :128, :48].expand(3, -1, -1, -1), make_descriptor()).is_cuda
 
 
 @cuda

@@ -168,6 +168,8 @@ def test_pair_threshold():
     threshold, true_accepts = pair_threshold([1, 2, 3, 6], [4, 5, 7, 8], 0)
     assert 3 <= threshold < 4 and true_accepts == 0.75
     assert pair_threshold([1, 2, 3, 6], [4, 5, 7, 8], 0.5) == (6, 1)
+    distances = torch.tensor([[1.0, 2, 3, 6], [4, 5, 7, 8]], requires_grad=True)
+    assert pair_threshold(*distances, 0.5) == (6, 1)
 
 
 @pytest.mark.parametrize(("size", "images"), [(10, 1), (25, 4), (300, 1), (300, 4)])

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mcekiss_torch import MCEKISS, evaluate_features
+from mcekiss_torch import MCEKISS, MCELoss, evaluate_features
 from mcekiss_torch.core.names import METHODS
-from mcekiss_torch.metric import steps
+from mcekiss_torch.fitting import steps
 
 from .conftest import people
 
@@ -22,21 +22,18 @@ def mean_ap(metric, width, scale=1):
     return evaluate_features(x[::2], x[1::2], ids[::2], ids[1::2], metric=metric).mean_ap
 
 
-@pytest.mark.parametrize(("identities", "width"), [(6, 16), (40, 16), (40, 300), (200, 16)])
+@pytest.mark.parametrize(
+    ("identities", "width"), [(3, 16), (6, 16), (40, 16), (40, 300), (200, 16)]
+)
 def test_fit_beats_euclidean_on_new_people(identities, width):
     metric = MCEKISS().fit(*people(identities, 4, width))
     assert mean_ap(metric, width) > mean_ap(None, width) + 0.2
-    assert ("Too few identities" in repr(metric)) == (identities == 6)
 
 
 def test_few_identities_keep_what_lies_outside_their_span():
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.arange(55).repeat_interleave(2)
-    x = torch.randn(55, 2000, generator=generator)[ids] + torch.randn(
-        110, 2000, generator=generator
-    )
-    metric = MCEKISS().fit(x[:10], ids[:10])
-    scores = evaluate_features(x[10::2], x[11::2], ids[10::2], ids[11::2], metric=metric)
+    x, ids, _ = people(55, 2, 2000)
+    metric = MCEKISS(form="psd").fit(x[:20], ids[:20])
+    scores = evaluate_features(x[20::2], x[21::2], ids[20::2], ids[21::2], metric=metric)
     assert scores.cmc[0] > 0.95 and metric.transform(x).shape[1] < 1000
 
 
@@ -161,33 +158,33 @@ def test_steps_turn_a_useless_part_down():
 
 
 def test_steps_that_hurt_held_out_identities_are_dropped(monkeypatch):
-    def harmful(fits, shape, count):
-        correction = fits.forms(shape)[0].no_correction()
-        correction[0, 1] = -9
+    def harmful(folds, metrics, floors, count):
+        correction = torch.zeros(2, 7)
+        correction[0, 2] = -9
         return correction, []
 
-    monkeypatch.setattr(steps, "train_spectra", harmful)
+    monkeypatch.setattr(steps, "train_eigenvalues", harmful)
     x, ids, _ = people()
     metric = MCEKISS().fit(x, ids)
     assert "dropped" in repr(metric.report)
     assert torch.equal(metric(x), MCEKISS(method="smoothed").fit(x, ids)(x))
 
 
+def heavy_tailed(seed):
+    """Occasional large errors inflate Σ₁ in the columns that are otherwise the most telling."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.arange(300).repeat_interleave(6)
+    x = torch.randn(1800, 12, generator=generator)
+    x[:, :6] *= 3 * (torch.rand(1800, 1, generator=generator) < 0.1)
+    return x + torch.randn(300, 12, generator=generator)[ids], ids
+
+
 @pytest.mark.parametrize("form", ["indefinite", "psd", "cosine"])
 def test_eigenvector_steps_help_where_the_noise_is_not_gaussian(form):
-    def rows(seed):
-        # Occasional large errors inflate Σ₁ in the columns that are otherwise the most telling.
-        generator = torch.Generator().manual_seed(seed)
-        ids = torch.arange(300).repeat_interleave(6)
-        x = torch.randn(1800, 12, generator=generator)
-        x[:, :6] *= 3 * (torch.rand(1800, 1, generator=generator) < 0.1)
-        x += torch.randn(300, 12, generator=generator)[ids]
-        return x, ids
-
-    x, ids = rows(1)
+    x, ids = heavy_tailed(1)
     found = {}
     for method in ("smoothed", "mce"):
-        metric = MCEKISS(method=method, form=form, steps=100, parts=[(0, 12)]).fit(*rows(0))
+        metric = MCEKISS(method=method, form=form, steps=100).fit(*heavy_tailed(0))
         found[method] = evaluate_features(
             x[::6], x[1::6], ids[::6], ids[1::6], metric=metric
         ).mean_ap
@@ -213,9 +210,9 @@ def test_validation_people_make_the_choices():
     axes = torch.linalg.svd(x - x.mean(0), full_matrices=False).Vh
     others = 5 * torch.randn(40, 3, generator=generator)[ids] @ axes[:3]
     others += 0.3 * torch.randn(160, 13, generator=generator) @ axes[3:]
-    assert MCEKISS(floor=0.01).fit(x, ids, validation=(others, ids)).report.cosine_won
+    assert MCEKISS(floor=0.01).fit(x, ids, validation=(others, ids)).report.floor is None
     metric = MCEKISS().fit(x, ids, validation=people(seed=5))
-    assert not metric.report.cosine_won and "validation" in repr(metric.report)
+    assert metric.report.floor and "validation" in repr(metric.report)
 
 
 @pytest.mark.parametrize("width", [16, 300])
@@ -240,13 +237,30 @@ def test_reduced_matmul_precision_does_not_reach_the_fit():
     assert torch.equal(metric(x), expected(x))
 
 
-def test_folds_that_cosine_solves_give_a_mild_fit_if_data_is_plentiful():
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.arange(120).repeat_interleave(4)
-    x = torch.randn(120, 32, generator=generator)[ids] + 0.3 * torch.randn(
-        480, 32, generator=generator
-    )
-    metric = MCEKISS().fit(x, ids)
-    unit = torch.nn.functional.normalize(x)
-    assert "stays mild" in repr(metric.report)
-    assert torch.stack([metric(x).flatten(), -(unit @ unit.T).flatten()]).corrcoef()[0, 1] > 0.98
+def test_the_steps_descend_on_the_loss_through_the_modules_own_parameters(monkeypatch):
+    moved, forward = set(), MCELoss.forward
+
+    def spy(loss, *arguments):
+        spectra = loss.metric.spectra[0]
+        names = ("log_eigenvalues", "eigenvectors")
+        moved.update(name for name in names if getattr(spectra, name).requires_grad)
+        return forward(loss, *arguments)
+
+    monkeypatch.setattr(MCELoss, "forward", spy)
+    trained, closed = (MCEKISS(steps=n).fit(*heavy_tailed(0)) for n in (100, 0))
+    assert moved == {"log_eigenvalues", "eigenvectors"}
+    after, before = trained.spectra[0], closed.spectra[0]
+    assert (after.log_eigenvalues - before.log_eigenvalues).abs().max() > 0.1
+    assert (after.eigenvectors * before.eigenvectors).sum(1).abs().min() < 0.9
+    assert_close(after.basis(), after.eigenvectors)
+
+
+@pytest.mark.parametrize("width", [16, 300])
+def test_declaring_one_part_changes_nothing(width):
+    x, ids, _ = people(width=width)
+    assert torch.equal(MCEKISS(parts=[(0, width)]).fit(x, ids)(x), MCEKISS().fit(x, ids)(x))
+
+
+def test_a_numpy_seed_is_a_seed():
+    x, ids, _ = people()
+    assert torch.equal(*(MCEKISS(seed=seed).fit(x, ids)(x) for seed in (3, np.int64(3))))

@@ -35,6 +35,14 @@ def test_cross_batch_memory_leaves_out_self_pairs():
     assert rows.grad.isfinite().all() and rows.grad.any()
 
 
+def test_junk_is_nobody_to_a_miner_or_a_memory():
+    x, ids, _ = people(6)
+    labels, named = torch.where(ids == 5, -1, ids), ids < 5
+    expected, every_pair = MCELoss()(x[named], ids[named]), miners.PairMarginMiner(-9, 9)
+    assert_close(pml.MCELoss()(x, labels, every_pair(x, labels)), expected)
+    assert_close(pml.CrossBatchMemory(pml.MCELoss(), 16, memory_size=100)(x, labels), expected)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_pml_distance_serves_miners_and_losses(form):
     x, ids, _ = people(12)
@@ -58,6 +66,15 @@ def test_pml_distance_serves_miners_and_losses(form):
 def test_scikit_learn_checks():
     results = check_estimator(MCEKISSTransformer(), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 30
+
+
+def test_scikit_learn_random_states_and_classes_of_minus_one():
+    x, ids, _ = (t.numpy() for t in people(2, 30))
+    expected = MCEKISSTransformer(random_state=3).fit_transform(x, ids)
+    signed = MCEKISSTransformer(random_state=np.int64(3)).fit(x, 2 * ids - 1)
+    np.testing.assert_array_equal(signed.transform(x), expected)
+    drawn = [MCEKISSTransformer(random_state=np.random.RandomState(3)).fit(x, ids) for _ in "ab"]
+    assert drawn[0].metric_.settings.seed == drawn[1].metric_.settings.seed != 0
 
 
 def test_scikit_learn_pipeline():

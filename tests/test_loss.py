@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss, evaluate_features
-from mcekiss_torch.metric.criterion import mce_criterion
+from mcekiss_torch.metric.loss import mce_criterion
 from mcekiss_torch.metric.pairs import PairLabels
 
 from .conftest import people
@@ -139,3 +139,23 @@ def test_wrong_arguments_are_refused():
         MCELoss()(x, ids[:3])
     with pytest.raises(ValueError, match="expected labels"):
         MCELoss()(x)
+
+
+@each_loss
+def test_junk_takes_part_in_no_listed_pair(make):
+    x, ids, _ = people(5)
+    mined = PairLabels(ids).masks()
+    listed = (*mined[0].nonzero().T, *mined[1].nonzero().T)
+    labels, loss = torch.where(ids == 4, -1, ids), make()
+    for indices in (listed, mined):
+        assert_close(loss(x, labels, indices), loss(x[:16], ids[:16]))
+
+
+def test_standardized_distances_have_no_scale_and_no_offset():
+    x, ids, _ = people(4, dtype=torch.float64)
+    positive, negative = PairLabels(ids).masks()
+    distances = torch.cdist(*[F.normalize(x)] * 2).square()
+    expected = mce_criterion(
+        distances / distances[negative].std(correction=0), positive, negative, 2
+    )
+    assert_close(MCELoss(standardize=True)(x, ids), expected, rtol=1e-3, atol=0)

@@ -1,6 +1,8 @@
 """The module: its mathematics, its invariants and its behaviour as an nn.Module."""
 
 import copy
+import dataclasses
+import functools
 import io
 import itertools
 import pickle
@@ -14,9 +16,18 @@ from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss
 from mcekiss_torch.core.names import FORMS, METHODS
-from mcekiss_torch.metric.pairs import PairLabels, pair_covariances
+from mcekiss_torch.fitting.rows import tensor_rows
+from mcekiss_torch.fitting.task import Task
+from mcekiss_torch.metric import PairLabels, Reduction, Settings, Spectra
 
 from .conftest import people
+
+
+def pair_covariances(x, labels, balanced=False):
+    """From the statistics that a fit adds up over its lots."""
+    rows = dataclasses.replace(tensor_rows(x, [labels.ids], x), labels=labels)
+    survey = Task(rows, Settings(), None, None).survey([Reduction([(0, x.shape[1])])], balanced)
+    return tuple(survey.covariances(0))
 
 
 def looped_covariances(x, labels):
@@ -35,6 +46,7 @@ def test_covariances_match_a_loop_over_pairs(seed, cameras, groups, across):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(24, 3, generator=generator).double() + 100
     ids, views, bursts = torch.randint(4, (3, 24), generator=generator)
+    across, views = across and cameras, views % 2 if across else views
     labels = PairLabels(ids, views if cameras else None, bursts if groups else None, across)
     assert_close(pair_covariances(x, labels), looped_covariances(x, labels))
     assert torch.equal(labels.partners, labels.masks()[0].sum(1))
@@ -68,10 +80,67 @@ def test_no_smoothing_and_no_steps_equals_plain_kiss():
         pairs[~same].T @ pairs[~same] / 30
     ).inverse()
     assert_close(kiss(x), (d @ matrix * d).sum(2))
-    # From ids, the paper samples its different-person pairs: with many, it tends to KISS on all.
-    x, ids, _ = people(20, 60, 5, dtype=torch.float64)
-    paper = MCEKISS(method="mce-paper", rank=5, steps=0).fit(x, ids)
-    assert_close(paper(x[::50]), MCEKISS(method="kiss").fit(x, ids)(x[::50]), rtol=0.05, atol=0.1)
+
+
+def test_kiss_and_the_paper_share_their_negatives():
+    x, ids, _ = people(40, 2, 5, dtype=torch.float64)
+    found = {}
+    for negatives in (None, "all", 1, 3000):
+        found[negatives] = MCEKISS(method="kiss", negatives=negatives).fit(x, ids)(x)
+        paper = MCEKISS(method="mce-paper", rank=5, steps=0, negatives=negatives).fit(x, ids)
+        assert_close(paper(x), found[negatives])
+    assert torch.equal(found[None], found["all"])
+    assert (found[1] - found["all"]).abs().max() > 10 * (found[3000] - found["all"]).abs().max()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_before_its_steps_the_default_holds_the_smoothed_covariances(form):
+    x, ids, _ = people(30, 3, 6, dtype=torch.float64)
+    metric = MCEKISS(steps=0, floor=0.2, form=form).fit(x, ids)
+    covariances = torch.stack(looped_covariances(x, PairLabels(ids)))
+    values, vectors = (t.flip(-1) for t in torch.linalg.eigh(covariances))
+    (spectra,) = metric.spectra
+    assert_close(spectra.eigenvalues(), values + 0.2 * values[1].mean())
+    assert_close((spectra.eigenvectors * vectors).sum(1).abs(), torch.ones(2, 6).double())
+
+
+@pytest.mark.parametrize("unit_length", [False, True])
+@pytest.mark.parametrize("form", ["indefinite", "psd"])
+def test_the_default_distance_is_a_difference_of_precisions(form, unit_length):
+    generator = torch.Generator().manual_seed(0)
+    x, vectors, logs, tail = (
+        torch.randn(shape, generator=generator).double() for shape in ((9, 7), (2, 5, 5), (2, 5), 2)
+    )
+    length, gamma = torch.tensor([0.3, 0.8]).double()
+    spectra = Spectra(
+        vectors, logs, tail.sort().values, length if unit_length else None, gamma, 2, 5
+    )
+    same, different = (
+        torch.block_diag(v / s.exp() @ v.T, torch.eye(2) / t.exp())
+        for v, s, t in zip(spectra.basis(), logs, spectra.log_tail, strict=True)
+    )
+    root = torch.linalg.cholesky(same)
+    values, axes = torch.linalg.eigh(root.inverse() @ (same - gamma * different) @ root.inverse().T)
+    assert values.min() < 0
+    z = x @ root @ axes
+    z = length.exp() * z / z.norm(dim=1, keepdim=True) if unit_length else z
+    expected = (z[:, None] - z).square() @ (values.relu() if form == "psd" else values)
+    metric = MCEKISS.of([spectra], form)
+    frozen = metric.freeze().embed(x)
+    assert_close((metric(x), frozen.distances(frozen)), (expected, expected), rtol=1e-6, atol=1e-6)
+
+
+def test_frozen_vectors_do_not_depend_on_rounding_and_follow_the_parameters():
+    """Smoothing makes many eigenvalues equal. A saved gallery needs the same axes among them."""
+    x, ids, _ = people(6, 2, 60)
+    metric = MCEKISS(method="smoothed", form="indefinite").fit(x, ids)
+    before = metric.freeze().embed(x).vectors
+    other = copy.deepcopy(metric).double()
+    other.spectra[0].eigenvectors.data *= 1 + 1e-15 * torch.linspace(-1, 1, 11)[:, None].double()
+    assert_close(other.freeze().embed(x).vectors.float(), before, atol=1e-3, rtol=0)
+    metric.spectra[0].log_eigenvalues.data[0, :3] += 1
+    after = metric.freeze().embed(x)
+    assert_close(after.distances(after), metric(x), atol=1e-4, rtol=0)
 
 
 def test_distance_is_equation_13():
@@ -133,7 +202,10 @@ def test_gradcheck(method, form):
     assert torch.autograd.gradcheck(of, (x[:9].requires_grad_(), *values))
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW, torch.optim.LBFGS])
+LBFGS = functools.partial(torch.optim.LBFGS, line_search_fn="strong_wolfe")
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW, LBFGS])
 @pytest.mark.parametrize("form", FORMS)
 def test_steps_keep_eigenvalues_positive_and_eigenvectors_orthonormal(form, optimizer):
     metric, x, ids = fitted("mce-paper", form, rank=5, steps=0)
@@ -146,7 +218,7 @@ def test_steps_keep_eigenvalues_positive_and_eigenvectors_orthonormal(form, opti
         value.backward()
         return value
 
-    for _ in range(1 if optimizer is torch.optim.LBFGS else 15):
+    for _ in range(1 if optimizer is LBFGS else 15):
         steps.step(closure)
     basis = metric.spectra[0].basis()
     assert loss(x, ids) < before and (metric.spectra[0].eigenvalues() > 0).all()
@@ -236,6 +308,12 @@ def test_misuse_names_its_cause():
         MCEKISS()(torch.zeros(2, 3))
     with pytest.raises(ValueError, match="takes 4 features, got 3"):
         MCEKISS(4)(torch.zeros(2, 3))
-    for options in ({"form": "round"}, {"method": "lmnn"}, {"pca": 0}, {"parts": [(4, 2)]}):
+    for options in (
+        {"form": "round"},
+        {"method": "lmnn"},
+        {"pca": 0},
+        {"parts": [(4, 2)]},
+        {"negatives": 0},
+    ):
         with pytest.raises(ValueError, match="expected"):
             MCEKISS(**options)

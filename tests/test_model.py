@@ -47,9 +47,19 @@ def test_a_saved_model_gives_the_same_distances(model, pixels, tmp_path):
         model.save(tmp_path / "m")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_huge_components_take_four_bits_and_lose_nothing(dtype, tmp_path):
+    x, ids, _ = people(101, 2, 12001, dtype=dtype)
+    model = ReIDModel.fit(ReIDData(ids, features=x), method="smoothed", device="cpu")
+    model.save(tmp_path / "m")
+    stored = safetensors.torch.load_file(tmp_path / "m")
+    assert stored["metric.reductions.0.basis"].nbytes == (201 * 12001 + 1) // 2
+    assert torch.equal(ReIDModel.load(tmp_path / "m", device="cpu").metric(x), model.metric(x))
+
+
 def test_damaged_foreign_and_newer_files(model, tmp_path, monkeypatch):
     good = model.to_bytes()
-    monkeypatch.setattr(storage, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(storage, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
     newer = model.to_bytes()
     monkeypatch.undo()
     cases = [

@@ -13,6 +13,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(make_parser().parse_args(argv))
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        # Torch then puts large tensors on huge pages, which saves most of their page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         from . import commands
 

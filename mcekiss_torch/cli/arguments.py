@@ -20,7 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=text, description=text.capitalize() + ".")
+        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         sub.add_argument("--device", help="cpu, cuda or cuda:N (default: the best present)")
         sub.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
         return sub
@@ -41,6 +41,13 @@ def make_parser() -> argparse.ArgumentParser:
         help="with --model: also count new images of training ids",
     )
     _add_experiment(evaluate)
+
+    paper = command("paper", "run the paper's experiment: KISS, smoothed KISS and MCE-KISS")
+    paper.add_argument("--data", required=True, metavar="PATH", help="VIPeR's folder")
+    paper.add_argument("--features", metavar="LIST", help="default: paper-joint")
+    paper.add_argument("--trials", type=int, metavar="N", help="default: 10")
+    paper.add_argument("--seed", type=_whole, help="default: 0")
+    paper.add_argument("--out", metavar="DIR", help="default: a new folder in runs/")
 
     extract = command("extract", "write a data set's features and labels to an .npz")
     extract.add_argument("--out", required=True, metavar="FILE", help="the .npz to write")
@@ -84,7 +91,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--features",
         metavar="LIST",
-        help=f"from paper,lomo,gog,gog-fast,timm:NAME,default (default: {DEFAULT_FEATURES})",
+        help=f"from paper,paper-joint,lomo,gog,gog-fast,timm:NAME,default "
+        f"(default: {DEFAULT_FEATURES})",
     )
     group.add_argument(
         "--size", type=_size, metavar="HxW", help="the working size (default: 128x48)"
@@ -99,7 +107,7 @@ def _add_experiment(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("protocol").add_argument
     add(
         "--train-ids",
-        type=_train_ids,
+        type=_count_or_all,
         metavar="N",
         help="identities to train on (default: half), or all",
     )
@@ -125,7 +133,13 @@ def _add_experiment(parser: argparse.ArgumentParser) -> None:
     add(
         "--rank", type=int, metavar="K", help="mce-paper: eigenvalues kept unsmoothed (default: 30)"
     )
-    add("--xi", type=float, help="mce-paper: the sigmoid's slope (default: 0.1)")
+    add(
+        "--negatives",
+        type=_count_or_all,
+        metavar="N",
+        help="kiss, mce-paper: different-person pairs per same-person pair (default: all)",
+    )
+    add("--xi", type=float, help="mce-paper: the sigmoid's slope (default: 0.03)")
     add("--lr", type=float, help="mce-paper: the step size (default: 0.1)")
 
 
@@ -142,5 +156,5 @@ def _whole(text: str) -> int:
     return int(text)
 
 
-def _train_ids(text: str) -> int | str:
+def _count_or_all(text: str) -> int | str:
     return text if text == "all" else _whole(text)

@@ -1,4 +1,4 @@
-"""train, evaluate and extract: they parse, call the library and print."""
+"""train, evaluate, paper and extract: they parse, call the library and print."""
 
 import itertools
 import logging
@@ -6,29 +6,32 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from PIL.Image import DecompressionBombWarning
 
 from .. import experiments
+from ..core.devices import pick_device
+from ..core.embedding import row_blocks
 from ..core.names import MODEL_FILE, RESULT_FILES
 from ..core.pixels import DEFAULT_SIZE
-from ..core.processes import on_first, place
-from ..core.progress import show_progress
+from ..core.processes import on_first, place, process_group
+from ..core.progress import show_progress, track
 from ..data import ReIDData, demo_data, load_data, write_npz
 from ..descriptors import make_descriptor
+from ..experiments.paper import beside_published, reproduce
 from ..experiments.results import Results
-from ..reid.extraction import Source, pick_device
 from ..reid.model import ReIDModel
+from ..reid.source import Source
 from .destinations import check_destinations
 from .search import search
 
 Options = dict[str, Any]
+#: `extract` holds so many numbers at a time.
+EXTRACTED_AT_ONCE = 1 << 26
 
 
 def run(options: Options) -> None:
@@ -37,11 +40,22 @@ def run(options: Options) -> None:
     # An oversized image gets an error of its own.
     warnings.simplefilter("ignore", DecompressionBombWarning)
     name = options.pop("command")
-    if name == "search":
-        with show_progress():
-            return search(**options)
-    with _process_group(options), show_progress(place()[0] == 0):
-        {"train": _train, "evaluate": _evaluate, "extract": _extract}[name](options)
+    try:
+        if name == "search":
+            with show_progress():
+                return search(**options)
+        with _process_group(options), show_progress(place()[0] == 0):
+            commands = {
+                "train": _train,
+                "evaluate": _evaluate,
+                "paper": _paper,
+                "extract": _extract,
+            }
+            commands[name](options)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(
+            "the GPU ran out of memory: close what else uses it, or pass --device cpu"
+        ) from error
 
 
 def _train(options: Options) -> None:
@@ -50,7 +64,8 @@ def _train(options: Options) -> None:
     _say(str(model.metric.report))
     if model.metric.calibration is None:
         _say("Too few identities to calibrate a threshold: search will rank, but name nobody.")
-    _finish(out, results, model, overwrite)
+    _say(f"\n{results}")
+    _save(out, results, model, overwrite)
 
 
 def _evaluate(options: Options) -> None:
@@ -64,7 +79,15 @@ def _evaluate(options: Options) -> None:
         results = experiments.score(model, data, **options, say=_say)
     else:
         results = experiments.compare(data, **options, say=_say)
-    _finish(out, results, None, overwrite)
+    _say(f"\n{results}")
+    _save(out, results, None, overwrite)
+
+
+def _paper(options: Options) -> None:
+    data, out, overwrite = _prepare(options)
+    results = reproduce(data, **options, say=_say)
+    _say(f"\n{beside_published(results)}")
+    _save(out, results, None, overwrite)
 
 
 def _extract(options: Options) -> None:
@@ -83,9 +106,13 @@ def _extract(options: Options) -> None:
     source = Source(
         data, descriptor, rows, pick_device(options.get("device")), "distributed" in options
     )
-    features = source.features(rows)
-    on_first(lambda: write_npz(out, data, features, descriptor.parts, overwrite=overwrite))
-    _say(f"Wrote {out}: {len(features):,} x {features.shape[1]:,} features.")
+    pieces = track(row_blocks(len(rows), descriptor.width, EXTRACTED_AT_ONCE), "writing")
+    blocks = (source.features(rows[piece]) for piece in pieces)
+    if place()[0] == 0:
+        write_npz(out, data, blocks, descriptor.parts, overwrite=overwrite)
+    for _ in blocks:  # The other processes do their share of each block.
+        pass
+    _say(f"Wrote {out}: {len(rows):,} x {descriptor.width:,} features.")
 
 
 def _data(options: Options) -> ReIDData:
@@ -104,8 +131,7 @@ def _prepare(options: Options, *more_files: str) -> tuple[ReIDData, Path, bool]:
     return _data(options), out, overwrite
 
 
-def _finish(out: Path, results: Results, model: ReIDModel | None, overwrite: bool) -> None:
-    _say(f"\n{results}")
+def _save(out: Path, results: Results, model: ReIDModel | None, overwrite: bool) -> None:
     if place()[0] == 0:
         from ..report import save_results
 
@@ -128,10 +154,6 @@ def _process_group(options: Options) -> Iterator[None]:
     if device.type == "cuda":
         options["device"] = str(pick_device(f"cuda:{os.environ['LOCAL_RANK']}"))
         torch.cuda.set_device(options["device"])
-    # The other processes wait while the first one fits.
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
     options["distributed"] = True
-    try:
+    with process_group("nccl" if device.type == "cuda" else "gloo"):
         yield
-    finally:
-        dist.destroy_process_group()

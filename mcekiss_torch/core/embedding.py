@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .precision import full_precision, inner
-from .tensors import Matrix, as_matrix, check_finite
+from .tensors import Matrix, as_matrix, check_finite, join
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,24 @@ class Embedding:
     def __getitem__(self, rows: slice | Tensor) -> "Embedding":
         return replace(self, vectors=self.vectors[rows])
 
+    def to(self, device: torch.device) -> "Embedding":
+        weights = None if self.weights is None else self.weights.to(device)
+        return Embedding(self.vectors.to(device), weights)
+
     def weighted(self) -> Tensor:
         return self.vectors if self.weights is None else self.vectors * self.weights
 
     def norms(self) -> Tensor:
         """δ(z, 0): (N,)."""
+        if self.weights is None:
+            return torch.linalg.vector_norm(self.vectors, dim=1).square()
         return (self.weighted() * self.vectors).sum(1)
 
     def distances(self, gallery: "Embedding", gallery_norms: Tensor | None = None) -> Tensor:
         """δ of every row to every gallery row: (Q, G), differentiable."""
         norms = gallery.norms() if gallery_norms is None else gallery_norms
-        result = torch.add(norms, inner(self.weighted(), gallery.vectors), alpha=-2)
+        with full_precision(norms.device):
+            result = torch.add(norms, inner(self.weighted(), gallery.vectors), alpha=-2)
         result += self.norms()[:, None]
         return result.clamp_min_(0) if self.weights is None else result
 
@@ -84,8 +91,7 @@ def distance_blocks(
     query: Embedding, gallery: Embedding, blocks: list[slice]
 ) -> Iterator[tuple[slice, Tensor]]:
     """The distance matrix, some rows at a time."""
-    norms = gallery.norms()
+    # A product may copy its operands, so the gallery goes in tiles too.
+    tiles = [(gallery[tile], gallery[tile].norms()) for tile in row_blocks(*gallery.vectors.shape)]
     for rows in blocks:
-        with full_precision(norms.device):
-            block = query[rows].distances(gallery, norms)
-        yield rows, block
+        yield rows, join([query[rows].distances(*tile) for tile in tiles])

@@ -21,10 +21,9 @@ def to_pixels(images: Tensor, size: Size) -> Tensor:
         raise ValueError(f"expected uint8 images or floats in [0, 1], got {images.dtype}")
     if images.shape[2:] == size:
         return images
-    # Only the CPU has a kernel that resizes bytes.
-    source = images if images.device.type == "cpu" else images.float()
-    resized = F.interpolate(source, size, mode="bicubic", antialias=True)
-    return resized if source is images else resized.round_().clamp_(0, 255).byte()
+    # CUDA's kernel gives other pixels, so other digests, and refuses large images.
+    source = images.cpu() if images.is_cuda else images
+    return F.interpolate(source, size, mode="bicubic", antialias=True).to(images.device)
 
 
 def _quantize(images: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Keeping distances and statistics in float32 or better, whatever the caller has switched on."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,21 +21,58 @@ def no_autocast(device: torch.device) -> torch.autocast:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TF32, whose 10-bit mantissa would swamp small eigenvalues."""
-    with ExitStack() as stack:
-        # Torch has two switches for this, and raises if they are left disagreeing.
-        try:
-            before = torch.get_float32_matmul_precision()
-        except RuntimeError:
-            backends: Any = torch.backends
-            for matmul in (backends.cuda.matmul, backends.mkldnn.matmul):
-                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-                matmul.fp32_precision = "ieee"
-        else:
-            if before != "highest":
-                stack.callback(torch.set_float32_matmul_precision, before)
-                torch.set_float32_matmul_precision("highest")
-        with no_autocast(device):
+    with no_autocast(device):
+        if torch.compiler.is_compiling():
             yield
+        else:
+            with _SWITCHES.held(device):
+                yield
+
+
+class _Switches:
+    """Torch's precision switches. All threads share them, so the last to leave restores them."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._undo = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def held(self, device: torch.device) -> Iterator[None]:
+        with self._lock:
+            self._raise_precision(device)
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+    def _raise_precision(self, device: torch.device) -> None:
+        backends: Any = torch.backends
+        convolution = backends.cudnn.conv if device.type == "cuda" else backends.mkldnn.conv
+        switches = (backends.cuda.matmul, backends.mkldnn.matmul, convolution)
+        if all(switch.fp32_precision in ("ieee", "none") for switch in switches):
+            return
+        for switch in switches:
+            self._undo.callback(_restore, switch, switch.fp32_precision)
+        # An older switch must agree with these. Reading it raises if the caller set only these.
+        with suppress(RuntimeError):
+            older = torch.get_float32_matmul_precision()
+            self._undo.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest")
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+
+
+def _restore(switch: Any, value: str) -> None:
+    """A switch at "none" reads as its parent does, and must go on following it."""
+    switch.fp32_precision = "none"
+    if switch.fp32_precision != value:
+        switch.fp32_precision = value
+
+
+_SWITCHES = _Switches()
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:

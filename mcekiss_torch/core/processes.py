@@ -1,6 +1,9 @@
-"""Sharing rows between the processes of a `torch.distributed` job. Nothing here runs unasked."""
+"""Sharing work between the processes of a `torch.distributed` job. Nothing here runs unasked."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +11,32 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+#: How long the other processes wait while the first one fits.
+PATIENCE = timedelta(hours=6)
+
+_host_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def process_group(backend: str) -> Iterator[None]:
+    """Join the job that the environment describes, and leave it with no thread still running."""
+    # The first optimiser would import this module, whose default arguments capture the job's group.
+    # The group's threads would then outlive it, and one that wakes during exit aborts the process.
+    import torch.distributed.nn  # noqa: F401
+
+    dist.init_process_group(backend, timeout=PATIENCE)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _host_group() -> Any:
+    """A group for CPU tensors and long waits, whatever backend and timeout the job has."""
+    job = id(dist.group.WORLD)
+    if job not in _host_groups:
+        _host_groups[job] = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return _host_groups[job]
 
 
 def place(distributed: bool = True) -> tuple[int, int]:
@@ -27,8 +56,30 @@ def gather_objects(value: T, distributed: bool = True) -> list[T]:
     """Every process's value, in rank order."""
     values: list[Any] = [value] * place(distributed)[1]
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _host_group())
     return values
+
+
+def add_up(values: Tensor, distributed: bool = True) -> Tensor:
+    """Replace a contiguous tensor by its sum over the processes."""
+    if place(distributed)[1] > 1:
+        on_host = values.cpu()
+        dist.all_reduce(on_host, group=_host_group())
+        values.copy_(on_host)
+    return values
+
+
+@contextmanager
+def fail_together(distributed: bool = True) -> Iterator[None]:
+    """Raise a process's bad input on all of them, so that none is left waiting."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        gather_objects(error, distributed)
+        raise
+    for rank, theirs in enumerate(gather_objects(None, distributed)):
+        if theirs is not None:
+            raise ValueError(f"on rank {rank}: {theirs}")
 
 
 def gather_rows(rows: Tensor, distributed: bool = True) -> Tensor:
@@ -65,7 +116,7 @@ def on_first(work: Callable[[], T], distributed: bool = True) -> T:
             outcome[0] = work()
         except Exception as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome, src=0)
+    dist.broadcast_object_list(outcome, src=0, group=_host_group())
     if outcome[1] is not None:
         raise outcome[1]
     result: T = outcome[0]

@@ -1,6 +1,7 @@
-"""Accepting a user's matrix of features or distances."""
+"""Matrices of features or distances: accepting a user's, and the simplest operations on rows."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,16 @@ def as_matrix(values: Matrix, name: str = "features") -> Tensor:
     if values.ndim != 2:
         raise ValueError(f"expected {name} with two dimensions, got shape {tuple(values.shape)}")
     return at_least_float32(values)
+
+
+def unit_rows(x: Tensor) -> Tensor:
+    """Rows scaled to length 1. A zero row stays zero, with a finite gradient."""
+    norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+    return x / torch.where(norms > 0, norms, 1)
+
+
+def join(columns: Sequence[Tensor]) -> Tensor:
+    return columns[0] if len(columns) == 1 else torch.cat(list(columns), 1)
 
 
 def check_finite(matrix: Tensor, name: str = "features") -> None:

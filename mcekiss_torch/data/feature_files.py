@@ -2,9 +2,9 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from torch import Tensor
@@ -50,15 +50,14 @@ def read_npz(path: Path) -> ReIDData:
 def write_npz(
     path: PathLike,
     data: ReIDData,
-    features: Tensor,
+    features: Tensor | Iterable[Tensor],
     parts: Sequence[Part] | None = None,
     *,
     overwrite: bool = False,
 ) -> None:
-    """Save features (N, D) with the data's labels, as `load_data` reads them."""
+    """Save features (N, D), whole or in blocks of rows, with the data's labels."""
     arrays: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "features": features.detach().cpu().numpy(),
         "ids": data.ids,
         "cameras": data.cameras,
         "split": data.roles,
@@ -70,7 +69,22 @@ def write_npz(
         arrays["parts"] = [(i, *span) for i, part in enumerate(parts) for span in part.blocks]
         arrays["part_names"] = [part.name for part in parts]
     present = {key: value for key, value in arrays.items() if value is not None}
-    write_files({Path(path): lambda file: np.savez(file, **present)}, overwrite=overwrite)
+
+    def write(file: BinaryIO) -> None:
+        with zipfile.ZipFile(file, "w") as archive:
+            for key, value in present.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, value)
+            with archive.open("features.npy", "w", force_zip64=True) as member:
+                for i, block in enumerate([features] if isinstance(features, Tensor) else features):
+                    values = block.detach().cpu().contiguous().numpy()
+                    if not i:
+                        header = np.lib.format.header_data_from_array_1_0(values)
+                        header["shape"] = (len(data), values.shape[1])
+                        np.lib.format.write_array_header_1_0(member, header)
+                    member.write(values.data)
+
+    write_files({Path(path): write}, overwrite=overwrite)
 
 
 def read_mat(path: Path) -> ReIDData:

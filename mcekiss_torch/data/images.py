@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ..core.devices import CPU
 from ..core.pixels import DEFAULT_SIZE, Size, to_pixels
 
 #: A path, a PIL image, or a tensor or array (3, H, W), uint8 or float in [0, 1].
@@ -40,7 +41,7 @@ def as_batch(images: Any) -> Sequence[ImageLike]:
 def load_images(images: Any, size: Size = DEFAULT_SIZE) -> Tensor:
     """Paths, PIL images or tensors -> uint8 (N, 3, *size). One error names all bad files."""
     items = as_batch(images)
-    pixels = torch.empty((len(items), 3, *size), dtype=torch.uint8)
+    pixels = torch.empty((len(items), 3, *size), dtype=torch.uint8, device=CPU)
     start = 0
     for batch in stream_images(items, size):
         pixels[start : start + len(batch)] = batch
@@ -94,7 +95,7 @@ def _decoded(images: Sequence[ImageLike], size: Size, batch: int) -> Iterator[li
 
 
 def _decode_all(images: Sequence[ImageLike], size: Size) -> Piece:
-    pixels = torch.empty((len(images), 3, *size), dtype=torch.uint8)
+    pixels = torch.empty((len(images), 3, *size), dtype=torch.uint8, device=CPU)
     problems = []
     for i, image in enumerate(images):
         if isinstance(image, Tensor | np.ndarray):

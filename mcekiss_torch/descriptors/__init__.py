@@ -12,11 +12,13 @@ from .base import Concatenated, Descriptor, Symmetric
 from .gog import GOG
 from .gog_fast import FastGOG
 from .lomo import LOMO
-from .paper import PaperDescriptor
+from .paper import JointPaperDescriptor, PaperDescriptor
 
 __all__ = ["Descriptor", "make_descriptor"]
 
-_BUILT_IN = {kind.name: kind for kind in (PaperDescriptor, LOMO, GOG, FastGOG)}
+_BUILT_IN = {
+    kind.name: kind for kind in (PaperDescriptor, JointPaperDescriptor, LOMO, GOG, FastGOG)
+}
 
 
 def make_descriptor(
@@ -25,9 +27,9 @@ def make_descriptor(
 ) -> Descriptor:
     """Build a descriptor from a comma list of names, from modules, or from a list of both.
 
-    The names are `paper`, `lomo`, `gog`, `gog-fast`, `timm:NAME` and `default`. The ending `-sym`
-    averages one over the image and its mirror image, and `-whole` makes it a single part.
-    `size` is the working (height, width).
+    The names are `paper`, `paper-joint`, `lomo`, `gog`, `gog-fast`, `timm:NAME` and `default`.
+    The ending `-sym` averages one over the image and its mirror image, and `-whole` makes it a
+    single part. `size` is the working (height, width).
     """
     if isinstance(features, Descriptor):
         return features

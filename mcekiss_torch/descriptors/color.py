@@ -22,6 +22,11 @@ def at_least(a: Tensor, b: Tensor | float) -> Tensor:
     return torch.ge(a, b, out=torch.empty_like(a, memory_format=torch.contiguous_format))
 
 
+def white(like: Tensor) -> Tensor:
+    """255 as a tensor. CUDA divides by a Python number through its inverse, which rounds twice."""
+    return like.new_full((1,), 255)
+
+
 def hsv(rgb: Tensor, scale: float = 1.0) -> Tensor:
     """Hue, saturation and value in [0, scale]: (B, 3, H, W).
 
@@ -37,7 +42,7 @@ def hsv(rgb: Tensor, scale: float = 1.0) -> Tensor:
     turn.lerp_(circle - turn, 1 - at_least(g, b))
     out = torch.empty_like(rgb)
     torch.div(turn.mul_(scale), circle.clamp_min_(1e-6), out=out[:, 0])
-    torch.div(high * scale, 255, out=out[:, 2])
+    torch.div(high * scale, white(rgb), out=out[:, 2])
     torch.div(chroma.mul_(scale), high.clamp_min_(1e-6), out=out[:, 1])
     return out
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor, strip_parts
-from .color import chromaticity, hsv, lab, mix
+from .color import chromaticity, hsv, lab, mix, white
 from .gaussians import add_ridge, log_gaussian, upper_triangle
 
 STRIPS, CUTS = 7, (2, 4)
@@ -49,7 +49,7 @@ def color_spaces(rgb: Tensor) -> list[Tensor]:
 
 def oriented_gradients(rgb: Tensor, padding: str = "constant") -> Tensor:
     """Gradient magnitude, split between the nearest two of down, left, up, right: (B, 4, H, W)."""
-    luma = mix(rgb, 65.481, 128.553, 24.966).div_(255).round_().div_(235)
+    luma = mix(rgb, 65.481, 128.553, 24.966).div_(white(rgb)).round_().div_(235)
     padded = F.pad(luma, (1, 1, 1, 1), mode=padding)
     across = padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2]
     up = padded[:, :-2, 1:-1] - padded[:, 2:, 1:-1]

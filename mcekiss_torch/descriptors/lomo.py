@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.parts import Part, consecutive
 from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor
-from .color import gray, hsv, mix
+from .color import gray, hsv, mix, white
 from .histograms import cell_counts
 
 COLOR_BINS, TEXTURE_BINS = 512, 81
@@ -40,7 +40,7 @@ class LOMO(Descriptor):
         rgb = pixels.float()
         color = hsv(retinex(rgb), 8).floor_().clamp_max_(7)
         # The patterns' ties (v = 0.7 g) fall by float64's rounding in the published descriptor.
-        levels = gray(rgb)[:, None].double().div_(255)
+        levels = gray(rgb)[:, None].double().div_(white(rgb))
         maxima = []
         for level in range(self._levels):
             if level:

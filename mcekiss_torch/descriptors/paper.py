@@ -12,8 +12,7 @@ from .base import Descriptor, strip_parts
 from .color import at_least, gray, hsv
 from .histograms import cell_counts
 
-LBP_BINS, COLOR_BINS = 59, 8
-BINS = LBP_BINS + 6 * COLOR_BINS
+LBP_BINS = 59
 
 
 class PaperDescriptor(Descriptor):
@@ -24,10 +23,13 @@ class PaperDescriptor(Descriptor):
     """
 
     name = "paper"
+    #: Levels per colour channel, and the colour histograms' number and length.
+    levels, histograms, length = 8, 6, 8
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__(size)
-        rows, row_width = self.size[0] // 4 - 1, self.size[1] // 8 * BINS
+        self._bins = LBP_BINS + self.histograms * self.length
+        rows, row_width = self.size[0] // 4 - 1, self.size[1] // 8 * self._bins
         cuts = round(0.32 * rows), round(0.61 * rows)
         self.parts = strip_parts(self.name, [row_width], rows, cuts)
 
@@ -35,11 +37,27 @@ class PaperDescriptor(Descriptor):
         rgb = pixels.float()
         codes = pixels.new_empty((len(rgb), 7, *self.size), dtype=torch.int32)
         codes[:, 0] = uniform_lbp(gray(rgb))
-        codes[:, 1:4] = hsv(rgb, COLOR_BINS).clamp_max_(COLOR_BINS - 1)
-        codes[:, 4:] = rgb.mul_(COLOR_BINS / 256)
-        codes[:, 1:] += torch.arange(LBP_BINS, BINS, COLOR_BINS).to(codes)[:, None, None]
-        halves = cell_counts(codes, (4, 8), BINS)
+        codes[:, 1:4] = hsv(rgb, self.levels).clamp_max_(self.levels - 1)
+        codes[:, 4:] = rgb.mul_(self.levels / 256)
+        codes = self._combine(codes)
+        codes[:, 1:] += torch.arange(LBP_BINS, self._bins, self.length).to(codes)[:, None, None]
+        halves = cell_counts(codes, (4, 8), self._bins)
         out.copy_((halves[:, :-1] + halves[:, 1:]).flatten(1)).mul_(1 / 64).sqrt_()
+
+    def _combine(self, codes: Tensor) -> Tensor:
+        """From LBP and the six channels' levels, a code per histogram."""
+        return codes
+
+
+class JointPaperDescriptor(PaperDescriptor):
+    """The same with one HSV and one RGB histogram of 6 x 6 x 6 bins, so D = 91,326."""
+
+    name = "paper-joint"
+    levels, histograms, length = 6, 2, 6**3
+
+    def _combine(self, codes: Tensor) -> Tensor:
+        joint = codes[:, 1::3] + self.levels * (codes[:, 2::3] + self.levels * codes[:, 3::3])
+        return torch.cat([codes[:, :1], joint], 1)
 
 
 def uniform_lbp(levels: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.embedding import Embedding
+from ..core.embedding import Embedding, distance_blocks
 from ..core.labels import JUNK
 from .ranking import Matches
 
@@ -46,7 +46,8 @@ class Closest:
 
 def ranked_list(query: Embedding, gallery: Embedding, row: int, matches: Matches, k: int) -> Tensor:
     """The k nearest gallery columns that count for one query."""
-    distances = query[row : row + 1].distances(gallery)[0].cpu()
+    ((_, block),) = distance_blocks(query, gallery, [slice(row, row + 1)])
+    distances = block[0].cpu()
     columns, present, true = matches.own_identity(slice(row, row + 1))
     distances[columns[present & ~true]] = torch.inf
     values, order = distances.topk(min(k, len(distances)), largest=False)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.devices import CPU, default_device
 from ..core.embedding import Embedding, Metric, distance_blocks, embed_pair, row_blocks
 from ..core.labels import Labels
 from ..core.processes import gather_objects, own_share
@@ -49,6 +50,7 @@ class Scores:
         return f"<table><caption>{self._counted()}</caption><tr>{head}</tr><tr>{cells}</tr></table>"
 
 
+@default_device(CPU)
 def evaluate(
     distances: Matrix,
     query_ids: Labels,
@@ -75,6 +77,7 @@ def evaluate(
 
 
 @torch.no_grad()
+@default_device(CPU)
 def evaluate_features(
     query: Matrix | Embedding,
     gallery: Matrix | Embedding,

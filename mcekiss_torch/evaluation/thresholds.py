@@ -190,7 +190,10 @@ def pair_threshold(
 
     It is the largest genuine distance that accepts no more than that share of the impostor pairs.
     """
-    same, different = np.asarray(genuine, dtype=float), np.sort(np.asarray(impostor, dtype=float))
+    same, different = (
+        np.sort(np.asarray(x.detach().cpu().double() if isinstance(x, Tensor) else x, float), None)
+        for x in (genuine, impostor)
+    )
     if not same.size or not different.size or np.isnan(same).any() or np.isnan(different).any():
         raise ValueError("expected genuine and impostor distances, without NaN")
     if false_accept_rate != 0:

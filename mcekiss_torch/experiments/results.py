@@ -121,13 +121,7 @@ class Results:
         return {**head, "settings": self.settings, "counts": self.counts, "methods": methods}
 
     def __repr__(self) -> str:
-        rows = self.rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for name, *cells in rows
-        ]
-        return "\n".join([self.heading(), *lines, *self.open_set_lines()])
+        return "\n".join([self.heading(), *aligned(self.rows()), *self.open_set_lines()])
 
     def _repr_html_(self) -> str:
         body = "".join(
@@ -140,3 +134,12 @@ class Results:
     def _columns(self, method: str) -> dict[str, list[float]]:
         summaries = [trial.scores.summary() for trial in self.methods[method]]
         return {key: [summary[key] for summary in summaries] for key in summaries[0]}
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """A table's lines: names to the left, figures to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    ]

@@ -1,17 +1,16 @@
 """Training, scoring and comparing methods: what the commands do, from Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from ..core.devices import CPU, Device, default_device, pick_device
 from ..core.files import PathLike
 from ..core.labels import name_some
 from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
 from ..core.pixels import DEFAULT_SIZE
-from ..core.processes import on_first
 from ..core.progress import track
 from ..data.dataset import ReIDData
 from ..data.layouts import load_data
@@ -19,15 +18,18 @@ from ..data.splits import Split, TrainIds, check_copies, check_split, make_split
 from ..descriptors import Descriptor, make_descriptor
 from ..evaluation.scores import AveragePrecision
 from ..evaluation.thresholds import check_rate
+from ..fitting.methods import fit_rows
+from ..fitting.plain import PLAIN_FORMS, plain_metric
 from ..metric import MCEKISS
 from ..metric.settings import Settings
-from ..reid.extraction import Device, Source, pick_device
 from ..reid.model import Features, ReIDModel
+from ..reid.source import Source
 from .results import Results
 from .trial import run_trial
 
-#: Features are extracted once for all trials if they fit in this many bytes, else once per trial.
-FEATURE_BUDGET = 4 << 30
+METRIC_OPTIONS = ("form", "pca", "rank", "xi", "steps", "lr", "negatives")
+#: Options of `MCEKISS`, by the title of their row in the results.
+Methods = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Plan:
     gallery: str | None = None
     rerank: bool = False
     ap: AveragePrecision = "plain"
-    false_accept_rate: float = DEFAULT_FALSE_ACCEPT_RATE
+    false_accept_rate: float | None = DEFAULT_FALSE_ACCEPT_RATE
     seed: int = 0
     device: Device = None
     distributed: bool = False
@@ -55,13 +57,15 @@ class Plan:
     xi: float | None = None
     steps: int | None = None
     lr: float | None = None
+    negatives: int | str | None = None
     say: Callable[[str], object] = len
 
-    def metric_options(self, method: str) -> dict[str, Any]:
-        names = ("form", "pca", "rank", "xi", "steps", "lr", "seed")
-        return asdict(Settings(method, **{name: getattr(self, name) for name in names}))
+    def metric_options(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        shared = {name: getattr(self, name) for name in (*METRIC_OPTIONS, "seed")}
+        return asdict(Settings(**{**shared, **own}))
 
 
+@default_device(CPU)
 def train(
     data: ReIDData | PathLike, method: str = "mce", **options: Any
 ) -> tuple[ReIDModel, Results]:
@@ -69,34 +73,37 @@ def train(
 
     With `train_ids="all"` the scores are closed-set, and the model is then refitted on everything.
     """
-    run = _Run(data, Plan(**{**options, "trials": 1}), [method], final=True)
+    run = _Run(data, Plan(**{**options, "trials": 1}), _by_name([method]), final=True)
     (metric,), rows = run.trial(run.splits[0]), run.splits[0].train
     if run.plan.train_ids == "all":
         rows = np.flatnonzero(run.data.people)
         (metric,) = run.fit(rows)
         run.results.notes.append(f"The saved model was then refitted on all {len(rows):,} images.")
-    assert metric is not None
     model = ReIDModel(run.descriptor, metric, run.data.ids[rows].tolist(), run.source.digests[rows])
     return model, run.results
 
 
+@default_device(CPU)
 def compare(
-    data: ReIDData | PathLike, methods: str | Sequence[str] | None = None, **options: Any
+    data: ReIDData | PathLike, methods: str | Sequence[str] | Methods | None = None, **options: Any
 ) -> Results:
     """Refit each method in every trial, on the same splits and features. The options are `Plan`'s.
 
-    The default is `mce`, or `euclidean` for data without a training part.
+    The default is `mce`, or `euclidean` for data without a training part. A mapping from titles to
+    `MCEKISS`'s options compares settings too.
     """
     data = _loaded(data)
     if methods is None:
         methods = "euclidean" if data.roles is not None and "train" not in data.roles else "mce"
-    names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
-    run = _Run(data, Plan(**options), list(dict.fromkeys(names)), final=False)
+    if not isinstance(methods, Mapping):
+        methods = _by_name(methods.split(",") if isinstance(methods, str) else methods)
+    run = _Run(data, Plan(**options), methods, final=False)
     for split in track(run.splits, "trials"):
         run.trial(split)
     return run.results
 
 
+@default_device(CPU)
 def score(
     model: ReIDModel, data: ReIDData | PathLike, *, known_ids: bool = False, **options: Any
 ) -> Results:
@@ -105,22 +112,8 @@ def score(
     With `known_ids`, new images of identities with a training identity's name do count.
     """
     data, plan = _loaded(data), Plan(**options)
-    fixed = [
-        name
-        for name in (
-            "features",
-            "size",
-            "train_ids",
-            "false_accept_rate",
-            "form",
-            "pca",
-            "rank",
-            "xi",
-            "steps",
-            "lr",
-        )
-        if getattr(plan, name) != getattr(Plan(), name)
-    ]
+    settled = ("features", "size", "train_ids", "false_accept_rate", *METRIC_OPTIONS)
+    fixed = [name for name in settled if getattr(plan, name) != getattr(Plan(), name)]
     if fixed:
         raise ValueError(f"a saved model is already fitted, so {name_some(fixed)} cannot be set")
     plan.say(data.summary())
@@ -161,11 +154,13 @@ class _Run:
     """Checks everything that can be checked, reads the images, then runs trials."""
 
     def __init__(
-        self, data: ReIDData | PathLike, plan: Plan, methods: Sequence[str], final: bool
+        self, data: ReIDData | PathLike, plan: Plan, methods: Methods, final: bool
     ) -> None:
         self.data, self.plan = _loaded(data), plan
-        self.options = {method: plan.metric_options(method) for method in methods}
-        check_rate(plan.false_accept_rate)
+        self.options = {title: plan.metric_options(own) for title, own in methods.items()}
+        learns = any(o["method"] not in PLAIN_FORMS or o["pca"] for o in self.options.values())
+        if plan.false_accept_rate is not None:
+            check_rate(plan.false_accept_rate)
         device = pick_device(plan.device)
         plan.say(self.data.summary())
         self.splits = make_splits(
@@ -175,7 +170,7 @@ class _Run:
             splits=plan.splits,
             gallery=plan.gallery,
             seed=plan.seed,
-            training=final or list(methods) != ["euclidean"] or plan.pca is not None,
+            training=final or learns,
         )
         self.descriptor = None
         if self.data.features is None:
@@ -191,40 +186,32 @@ class _Run:
         self.source = Source(self.data, self.descriptor, rows, device, plan.distributed)
         for split in self.splits:
             check_copies(self.data, split, self.source.digests)
-        reused = len(self.splits) > 1 or plan.train_ids == "all"
-        if reused and self.descriptor and 4 * len(rows) * self.descriptor.width <= FEATURE_BUDGET:
+        if len(self.splits) > 1 or plan.train_ids == "all":
             self.source.keep_features(rows)
 
-    def trial(self, split: Split) -> Sequence[MCEKISS | None]:
-        metrics = self.fit(split.train) if len(split.train) else [None]
+    def trial(self, split: Split) -> Sequence[MCEKISS]:
+        metrics = self.fit(split.train) if len(split.train) else self._unfitted(split)
         outcomes = run_trial(self.source, split, metrics, self.plan.rerank, self.plan.ap)
         for method, outcome in zip(self.options, outcomes, strict=True):
             self.results.methods.setdefault(method, []).append(outcome)
         return metrics
 
-    def fit(self, rows: np.ndarray) -> Sequence[MCEKISS | None]:
-        features = self.source.features(rows)
-        return [self._fit(features, rows, options) for options in self.options.values()]
+    def _unfitted(self, split: Split) -> Sequence[MCEKISS]:
+        """The plain distances. They take only an origin and a scale from rows, which rank alike."""
+        row, device = self.source.features(split.gallery[:1]), self.source.device
+        return [plain_metric(o["method"], row, device, o["form"]) for o in self.options.values()]
 
-    def _fit(self, features: Tensor, rows: np.ndarray, options: dict[str, Any]) -> MCEKISS:
-        metric = MCEKISS(
-            parts=self.descriptor.parts if self.descriptor else self.data.parts, **options
-        )
-        ids, cameras, groups = self.data.labels(rows)
+    def fit(self, rows: np.ndarray) -> Sequence[MCEKISS]:
+        parts = self.descriptor.parts if self.descriptor else self.data.parts
+        training, rate = self.source.training_rows(rows), self.plan.false_accept_rate
+        metrics = [MCEKISS(parts=parts, **options) for options in self.options.values()]
+        for metric in metrics:
+            fit_rows(metric, training, None, rate)
+        return metrics
 
-        def work() -> dict[str, Tensor]:
-            metric.fit(
-                features, ids, cameras, groups=groups, false_accept_rate=self.plan.false_accept_rate
-            )
-            return (
-                {k: v.cpu() for k, v in metric.state_dict().items()}
-                if self.plan.distributed
-                else {}
-            )
 
-        if state := on_first(work, self.plan.distributed):
-            metric.to(features.device).load_state_dict(state)
-        return metric
+def _by_name(methods: Sequence[str]) -> Methods:
+    return {method.strip(): {"method": method.strip()} for method in methods}
 
 
 def _loaded(data: ReIDData | PathLike) -> ReIDData:

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.devices import home
 from ..core.embedding import Embedding, distance_blocks, row_blocks
 from ..core.processes import gather_objects, own_share
+from ..core.tensors import join
 from ..data.images import load_images
 from ..data.splits import Split
 from ..evaluation.open_set import Closest, ranked_list
@@ -15,35 +17,28 @@ from ..evaluation.ranking import Matches
 from ..evaluation.reranking import Reranker
 from ..evaluation.scores import AveragePrecision, Scores, score_blocks
 from ..metric import MCEKISS
-from ..metric.spectra import join
-from ..reid.extraction import Source
+from ..reid.source import Source
 from .results import Strip, Trial
 
 MAX_RANK, STRIP_LENGTH, STRIPS_OF_EACH_KIND = 50, 10, 4
 
 
 @torch.no_grad()
-def embed_rows(
-    source: Source, rows: np.ndarray, metrics: Sequence[MCEKISS | None]
-) -> list[Embedding]:
-    """The rows under every metric, from one pass over their images. None keeps the features."""
-    frozen = [None if metric is None else metric.freeze() for metric in metrics]
-    blanks: list[Embedding] = []
-
-    def project(x: Tensor) -> Tensor:
-        embedded = [Embedding(x) if metric is None else metric.embed(x) for metric in frozen]
-        blanks[:] = [z[:0] for z in embedded]
-        return join([z.vectors for z in embedded])
-
-    columns = source.features(rows, project).split([z.vectors.shape[1] for z in blanks], 1)
-    return [Embedding(vectors, z.weights) for vectors, z in zip(columns, blanks, strict=True)]
+def embed_rows(source: Source, rows: np.ndarray, metrics: Sequence[MCEKISS]) -> list[Embedding]:
+    """The rows under every metric, from one pass over their images."""
+    frozen = [metric.freeze() for metric in metrics]
+    blanks = [metric.embed(torch.empty(0, metric.width)) for metric in frozen]
+    joined = source.features(rows, lambda x: join([metric.embed(x).vectors for metric in frozen]))
+    device = home(joined.nbytes, source.device)
+    columns = joined.split([z.vectors.shape[1] for z in blanks], 1)
+    return [Embedding(v, z.weights).to(device) for v, z in zip(columns, blanks, strict=True)]
 
 
 @torch.no_grad()
 def run_trial(
     source: Source,
     split: Split,
-    metrics: Sequence[MCEKISS | None],
+    metrics: Sequence[MCEKISS],
     rerank: bool,
     ap: AveragePrecision,
 ) -> list[Trial]:
@@ -56,7 +51,7 @@ def run_trial(
         query, gallery = z[:count], z[count:]
         scores, closest = _score(query, gallery, matches, rerank, ap, source.distributed)
         open_set = None
-        if metric is not None and metric.calibration is not None:
+        if metric.calibration is not None:
             identities = len(np.unique(data.ids[split.gallery]))
             size = len(split.gallery)
             views = data.views
@@ -73,9 +68,7 @@ def run_trial(
             if data.features is not None
             else _strips(source, split, query, gallery, matches, closest)
         )
-        trials.append(
-            Trial(scores, None if metric is None else metric.report, closest, open_set, strips)
-        )
+        trials.append(Trial(scores, metric.report, closest, open_set, strips))
     return trials
 
 

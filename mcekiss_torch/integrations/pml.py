@@ -22,7 +22,7 @@ class MCELoss(losses.BaseMetricLossFunction):
     It never gathers: under PML, the wrapper does.
     """
 
-    def __init__(self, metric: core.MCEKISS | None = None, **options: float) -> None:
+    def __init__(self, metric: core.MCEKISS | None = None, **options: Any) -> None:
         super().__init__()
         self.loss = core.MCELoss(metric, distributed=False, **options)
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..core.labels import Labels
+from ..core.labels import Labels, as_text
 from ..metric import MCEKISS
 
 try:
@@ -20,7 +20,8 @@ _DTYPES = [np.float64, np.float32]
 class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Maps rows to vectors whose squared Euclidean distance is the fitted metric, `metric_`.
 
-    The options are `MCEKISS`'s; the form is `psd` or `cosine`. As there, the label -1 is junk.
+    The options are `MCEKISS`'s; the form is `psd` or `cosine`. As there, the label -1 is junk,
+    unless it is one of just two classes.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         parts: Any = None,
         pca: int | None = None,
         floor: float | None = None,
-        random_state: int = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.form = form
         self.method = method
@@ -47,8 +48,12 @@ class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             raise ValueError(f"a transformer needs the form 'psd' or 'cosine', got {self.form!r}")
         X, y = validate_data(self, X, y, dtype=_DTYPES, ensure_min_samples=2)
         options = self.get_params()
-        metric = MCEKISS(seed=options.pop("random_state") or 0, **options)
-        self.metric_ = metric.fit(X, y, cameras, groups=groups)
+        seed = options.pop("random_state") or 0
+        if isinstance(seed, np.random.RandomState):
+            seed = seed.randint(2**31 - 1)
+        classes, codes = np.unique(as_text(y), return_inverse=True)
+        metric = MCEKISS(seed=seed, **options)
+        self.metric_ = metric.fit(X, codes if len(classes) == 2 else y, cameras, groups=groups)
         self._frozen = metric.freeze()
         self._n_features_out = self._frozen.embed(X[:1]).vectors.shape[1]
         return self

@@ -1,5 +1,6 @@
-"""A metric as plain, fixed layers: for repeated use, ONNX and inner-product indexes."""
+"""The one path from rows to vectors, and a metric as fixed layers on that path."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -7,26 +8,46 @@ from torch import Tensor, nn
 
 from ..core.embedding import Embedding
 from ..core.precision import full_precision
-from ..core.tensors import Matrix, as_matrix
+from ..core.tensors import Matrix, as_matrix, join, unit_rows
 from .reduction import Reduction
-from .spectra import Spectra, embedding, join, project
+from .spectra import Factor
 
 
-class Factor(nn.Module):
-    """One part's reduction, orthonormal basis and signed weights."""
+def embed(x: Tensor, parts: Sequence[tuple[Reduction, Factor]], form: str) -> Embedding:
+    """Reduce and project each part of the rows (N, D), then apply the form."""
+    vectors = join([factor.project(reduce(x)) for reduce, factor in parts])
+    weights = torch.cat([factor.weights for _, factor in parts]).to(vectors.dtype)
+    if form == "indefinite":
+        return Embedding(vectors, weights)
+    kept = weights > 0
+    # The inner `where` keeps the root's gradient finite in the dropped directions.
+    vectors = vectors * torch.where(kept, torch.where(kept, weights, 1).sqrt(), 0)
+    return Embedding(unit_rows(vectors) if form == "cosine" else vectors)
 
-    basis: Tensor
+
+def accept(features: Matrix, width: int, like: Tensor) -> Tensor:
+    """Features as a matrix on the metric's device, in the wider of its precision and theirs."""
+    x = as_matrix(features)
+    if x.shape[1] != width:
+        raise ValueError(f"the metric takes {width} features, got {x.shape[1]}")
+    return x.to(like.device, torch.promote_types(x.dtype, like.dtype))
+
+
+class FrozenPart(nn.Module):
+    axes: Tensor
     weights: Tensor
+    lengths: Tensor | None
 
-    def __init__(self, reduction: Reduction, spectra: Spectra) -> None:
+    def __init__(self, reduction: Reduction, factor: Factor) -> None:
         super().__init__()
-        basis, weights = spectra.factor()
-        self.reduction, self.tail = reduction, spectra.log_tail is not None
-        self.register_buffer("basis", basis)
-        self.register_buffer("weights", weights)
+        # This copy shares the large buffers, but moves between devices on its own.
+        self.reduction = copy.deepcopy(reduction, {id(b): b for b in reduction.buffers()})
+        self.remainder = factor.remainder
+        for name in ("axes", "weights", "lengths"):
+            self.register_buffer(name, getattr(factor, name))
 
-    def forward(self, features: Tensor) -> Tensor:
-        return project(self.reduction(features), self.basis, self.tail)
+    def factor(self) -> Factor:
+        return Factor(self.axes, self.weights, self.lengths, self.remainder)
 
 
 class FrozenMetric(nn.Module):
@@ -36,19 +57,17 @@ class FrozenMetric(nn.Module):
     products are the nearest neighbours, in every form.
     """
 
-    def __init__(self, factors: Sequence[Factor], form: str, width: int) -> None:
+    def __init__(self, parts: Sequence[tuple[Reduction, Factor]], form: str, width: int) -> None:
         super().__init__()
-        self.factors, self.form, self.width = nn.ModuleList(factors), form, width
+        self._parts = [FrozenPart(*part) for part in parts]
+        self.parts, self.form, self.width = nn.ModuleList(self._parts), form, width
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         z = self._embed(features)
         return z.query_vectors(), z.gallery_vectors()
 
     def embed(self, features: Matrix) -> Embedding:
-        weights = self._weights()
-        x = accept(features, self.width, weights)
-        with full_precision(x.device):
-            return self._embed(x)
+        return self._embed(accept(features, self.width, self._parts[0].weights))
 
     def query_vectors(self, features: Matrix) -> Tensor:
         return self.embed(features).query_vectors()
@@ -56,16 +75,6 @@ class FrozenMetric(nn.Module):
     def gallery_vectors(self, features: Matrix) -> Tensor:
         return self.embed(features).gallery_vectors()
 
-    def _weights(self) -> Tensor:
-        return torch.cat([factor.get_buffer("weights") for factor in self.factors])
-
     def _embed(self, x: Tensor) -> Embedding:
-        return embedding(join([factor(x) for factor in self.factors]), self._weights(), self.form)
-
-
-def accept(features: Matrix, width: int, like: Tensor) -> Tensor:
-    """Features as a matrix on the metric's device, in the wider of its precision and theirs."""
-    x = as_matrix(features)
-    if x.shape[1] != width:
-        raise ValueError(f"the metric takes {width} features, got {x.shape[1]}")
-    return x.to(like.device, torch.promote_types(x.dtype, like.dtype))
+        with full_precision(x.device):
+            return embed(x, [(part.reduction, part.factor()) for part in self._parts], self.form)

@@ -1,16 +1,44 @@
-"""The MCE criterion as a drop-in loss."""
+"""The minimum classification error criterion (equations 14 to 18), and a drop-in loss on it."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..core.labels import Labels, encode
+from ..core.labels import JUNK, Labels, encode
 from ..core.precision import at_least_float32, inner, no_autocast
 from ..core.processes import gather_rows
-from .criterion import mce_criterion
 from .module import MCEKISS
 from .pairs import PairLabels
+
+_FAR = 1e30
+
+
+def mce_criterion(
+    distances: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    xi: float,
+    offset: float = 0.0,
+    softness: float = 0.0,
+) -> Tensor:
+    """The mean of sigmoid(ξh − offset), from distances and boolean pair masks, all (N, M).
+
+    With no softness, h = max δ(x, x⁺) − min δ(x, x⁻) for every row (equation 14).
+    With softness s, h = δ(x, x⁺) + s log Σ exp(−δ(x, x⁻) / s) for every positive pair.
+    Rows without a positive and a negative do not count; with none, the result is zero.
+    """
+    if not distances.numel():
+        return distances.sum()
+    others = torch.where(negative, distances, _FAR)
+    counted = positive & negative.any(1, keepdim=True)
+    if softness:
+        error = distances + softness * (others / -softness).logsumexp(1, keepdim=True)
+    else:
+        farthest = torch.where(positive, distances, -_FAR).max(1).values
+        error, counted = farthest - others.min(1).values, counted.any(1)
+    losses = torch.where(counted, torch.sigmoid(xi * error - offset), 0)
+    return losses.sum() / counted.sum().clamp_min(1)
 
 
 class MCELoss(nn.Module):
@@ -18,8 +46,9 @@ class MCELoss(nn.Module):
 
     By default δ is the Euclidean distance between rows of unit length, and the loss has no state.
     With a `metric`, δ is the root of its distance, and its parameters train too. Either is scaled
-    by the batch's mean. A `softness` above zero, such as 0.01, takes every positive pair
-    and a soft minimum of that width over the negatives.
+    by the batch's mean; with `standardize`, δ is the squared distance in units of its deviation.
+    A `softness` above zero, such as 0.01, takes every positive pair and a soft minimum of that
+    width over the negatives.
     With `distributed`, the loss is over all processes' batches; DDP's averaging then gives its
     gradient. Label -1 is junk, and takes part in no pair.
     """
@@ -31,12 +60,13 @@ class MCELoss(nn.Module):
         xi: float = 2.0,
         offset: float = 0.0,
         softness: float = 0.0,
+        standardize: bool = False,
         distributed: bool = False,
     ) -> None:
         super().__init__()
         if softness < 0 or xi <= 0:
             raise ValueError(f"expected xi > 0 and softness >= 0, got {xi} and {softness}")
-        self.softness = softness
+        self.softness, self.standardize = softness, standardize
         self.metric, self.xi, self.offset, self.distributed = metric, xi, offset, distributed
 
     def forward(
@@ -52,6 +82,7 @@ class MCELoss(nn.Module):
         """Embeddings (N, D) and labels (N,) -> a scalar; zero if no pair is usable.
 
         `indices_tuple`, (a, p, n) or (a1, p, a2, n), restricts the pairs; p and n index `ref_emb`.
+        It may also be two boolean masks (N, M), of the positive and the negative pairs.
         With `cameras`, same-person pairs within one camera do not count.
         """
         labels, ref_labels = self._as_tensors(labels, ref_labels, junk=True)
@@ -85,16 +116,14 @@ class MCELoss(nn.Module):
                 own, views = (None if t is None else gather_rows(t) for t in (own, views))
             distances = cosine_distances(x, ref) if self.metric is None else self.metric(x, ref)
             if indices_tuple is not None:
-                positive, negative = _listed_pairs(indices_tuple, distances)
+                named = (own, own if ref is None else theirs)
+                positive, negative = _listed_pairs(indices_tuple, distances, *named)
             else:
                 assert own is not None
                 other = None if ref is None or theirs is None else PairLabels(theirs)
                 positive, negative = PairLabels(own, views).masks(other)
             # Otherwise the loss would fall as embeddings collapse, or as a metric is scaled up.
-            typical = (distances.abs() * negative).sum() / negative.sum().clamp_min(1)
-            distances = distances * (2 / torch.where(typical > 0, typical, 1))
-            # A root that keeps the sign, and whose slope is finite at zero.
-            distances = distances * (distances.abs() + 1e-3).rsqrt()
+            distances = (_standardized if self.standardize else _rooted)(distances, negative)
             return mce_criterion(distances, positive, negative, self.xi, self.offset, self.softness)
 
     def _as_tensors(self, *columns: Labels | None, junk: bool) -> Sequence[Tensor | None]:
@@ -125,6 +154,21 @@ def cosine_distances(x: Tensor, ref: Tensor | None) -> Tensor:
     return 2 - products * (2 * rows[:, None] * columns)
 
 
+def _rooted(distances: Tensor, negative: Tensor) -> Tensor:
+    typical = (distances.abs() * negative).sum() / negative.sum().clamp_min(1)
+    distances = distances * (2 / torch.where(typical > 0, typical, 1))
+    # A root that keeps the sign, and whose slope is finite at zero.
+    return distances * (distances.abs() + 1e-3).rsqrt()
+
+
+def _standardized(distances: Tensor, negative: Tensor) -> Tensor:
+    share = negative.to(distances.dtype) / negative.sum().clamp_min(1)
+    centered = distances - (distances * share).sum()
+    # With one or two pairs the deviation can vanish.
+    least = 1e-4 * (distances.detach().square() * share).sum() + 1e-20
+    return centered * ((centered.square() * share).sum() + least).rsqrt()
+
+
 def _inverse_root(squares: Tensor) -> Tensor:
     return torch.where(squares > 1e-24, squares, 1).rsqrt()
 
@@ -139,15 +183,25 @@ def _check(embeddings: Tensor, labels: Tensor | None, name: str) -> None:
         )
 
 
-def _listed_pairs(indices: Sequence[Tensor], distances: Tensor) -> tuple[Tensor, Tensor]:
+def _listed_pairs(
+    indices: Sequence[Tensor], distances: Tensor, labels: Tensor | None, ref_labels: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Masks of the listed pairs, without those that a miner made from junk."""
+    named = torch.ones_like(distances, dtype=torch.bool)
+    if labels is not None:
+        named = named & (labels != JUNK)[:, None]
+    if ref_labels is not None:
+        named = named & (ref_labels != JUNK)
+    if len(indices) == 2 and all(mask.dtype == torch.bool for mask in indices):
+        return named & indices[0].to(named.device), named & indices[1].to(named.device)
     if len(indices) not in (3, 4):
         raise ValueError(
             f"expected indices (a, p, n) or (a1, p, a2, n), got {len(indices)} tensors"
         )
     lists = (indices[0], indices[1]), (indices[0] if len(indices) == 3 else indices[2], indices[-1])
-    blank = torch.zeros_like(distances, dtype=torch.bool)
+    blank = torch.zeros_like(named)
     positive, negative = (
         blank.index_put(tuple(i.to(blank.device).long() for i in pair), blank.new_ones(()))
         for pair in lists
     )
-    return positive, negative
+    return named & positive, named & negative

@@ -2,28 +2,27 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, Self
+from dataclasses import asdict, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from .. import version1
 from ..core.embedding import Embedding
 from ..core.labels import Labels
-from ..core.parts import Part, as_parts
-from ..core.precision import no_autocast
-from ..core.processes import on_first
-from ..core.tensors import Matrix, as_matrix
-from ..evaluation.thresholds import Calibration, check_rate
-from .fitting import fit_ids, fitting_mode, gather_shards
-from .frozen import Factor, FrozenMetric, accept
-from .listed_pairs import fit_listed_pairs
-from .problem import Fit, Labelled
+from ..core.parts import Part, as_parts, consecutive
+from ..core.precision import full_precision
+from ..core.tensors import Matrix
+from ..evaluation.thresholds import Calibration
+from .frozen import FrozenMetric, accept, embed
 from .reduction import Reduction
 from .settings import FitReport, Settings
-from .spectra import Spectra, embedding, join, project
+from .spectra import Factor, Spectra
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+#: With equal eigenvalues, turning a fresh metric's eigenvectors would have no gradient.
+FRESH_SLOPE = 0.2
 
 
 class MCEKISS(nn.Module):
@@ -33,14 +32,18 @@ class MCEKISS(nn.Module):
     distance, for training with `MCELoss(metric=...)`. The parameters are in `spectra`.
 
     parts: groups of columns with a metric each, such as a descriptor's `parts`.
-    method: `mce`, `smoothed`, `mce-paper`, `kiss`, `xqda` or `euclidean`.
+    method: `mce`, `smoothed`, `mce-paper`, `kiss`, `xqda`, `cosine` or `euclidean`.
     form: `auto`, `indefinite`, `psd` (negative directions dropped) or `cosine` (then unit length).
     pca: dimensions per part. floor: the smoothing, in mean eigenvalues of Σ₀.
     steps: the gradient steps of `mce-paper`, or the most that `mce` may take.
     rank: the eigenvectors kept (k) by `mce-paper` or a fresh metric. xi, lr: for `mce-paper`.
+    negatives: different-person pairs per same-person pair, or "all", for `kiss` and `mce-paper`.
     """
 
     _anchor: Tensor
+    # Lists of modules, which torch cannot type: a `Reduction` and a `Spectra` per part.
+    reductions: Any
+    spectra: Any
 
     def __init__(
         self,
@@ -55,10 +58,11 @@ class MCEKISS(nn.Module):
         xi: float | None = None,
         steps: int | None = None,
         lr: float | None = None,
+        negatives: int | Literal["all"] | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.settings = Settings(method, form, pca, floor, rank, xi, steps, lr, seed)
+        self.settings = Settings(method, form, pca, floor, rank, xi, steps, lr, seed, negatives)
         self.parts = None if parts is None else as_parts(parts)
         self.width, self.form = width, form
         self.report: FitReport | None = None
@@ -68,6 +72,16 @@ class MCEKISS(nn.Module):
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         if width is not None:
             self._start_fresh(width)
+
+    @classmethod
+    def of(cls, spectra: Sequence[Spectra], form: str) -> Self:
+        """The metric of these spectra, on rows that hold their coordinates side by side."""
+        metric = cls(form=form).to(spectra[0].eigenvectors)
+        spans = consecutive(part.eigenvectors.shape[1] + part.extra for part in spectra)
+        metric.reductions.extend(Reduction([span]) for span in spans)
+        metric.spectra.extend(spectra)
+        metric.width = spans[-1][1]
+        return metric
 
     def fit(
         self,
@@ -87,51 +101,50 @@ class MCEKISS(nn.Module):
         `false_accept_rate` also sets `calibration`. With `distributed`, every process calls this
         with its own rows, and all end with the same metric.
         """
-        if false_accept_rate is not None:
-            check_rate(false_accept_rate)
-        if validation is not None and not (
-            isinstance(validation, tuple | list) and 2 <= len(validation) <= 4
-        ):
-            raise ValueError("expected validation=(features, ids) or (features, ids, cameras)")
-        arguments = (features, ids, cameras, groups)
-        if distributed:
-            arguments = gather_shards(*arguments)
-            validation = None if validation is None else gather_shards(*validation)
-        x = self._training_matrix(arguments[0])
+        from ..fitting import methods, rows
 
-        def work() -> dict[str, Tensor] | None:
-            with fitting_mode(x.device):
-                data, held = Labelled.of(x, *arguments[1:]), None
-                if validation is not None:
-                    rows = as_matrix(validation[0], "validation features").to(x)
-                    held = Labelled.of(rows, *validation[1:], role="validation")
-                fit = fit_ids(data, self.settings, self.parts, held)
-                rate = false_accept_rate
-                self._adopt(fit, x, None if rate is None else fit.calibrate(rate))
-            return {k: v.cpu() for k, v in self.state_dict().items()} if distributed else None
+        found = rows.tensor_rows(features, (ids, cameras, groups), self._anchor, distributed)
+        methods.fit_rows(self, found, validation, false_accept_rate)
+        return self
 
-        state = on_first(work, distributed)
-        if state is not None:
-            self.to(x.device, x.dtype).load_state_dict(state)
+    def fit_batches(
+        self,
+        batches: Iterable[Sequence[Any]],
+        *,
+        validation: Sequence[Any] | None = None,
+        false_accept_rate: float | None = None,
+        distributed: bool = False,
+    ) -> Self:
+        """`fit` in bounded memory, on batches of (features, ids[, cameras[, groups]]).
+
+        They are read three times or more, and must give the same rows each time, in any order.
+        """
+        from ..data.batches import batch_rows
+        from ..fitting.methods import fit_rows
+
+        fit_rows(
+            self, batch_rows(batches, self._anchor, distributed), validation, false_accept_rate
+        )
         return self
 
     def fit_pairs(self, first: Matrix, second: Matrix, same: Labels) -> Self:
         """Fit the closed form on pairs of rows (N, D); `same` (N,) marks those of one person."""
-        x = self._training_matrix(first)
-        with fitting_mode(x.device):
-            fit = fit_listed_pairs(
-                x, as_matrix(second).detach().to(x), same, self.settings, self.parts
-            )
-            self._adopt(fit, x, None)
+        from ..fitting.methods import fit_listed_pairs
+
+        fit_listed_pairs(self, (first, second), same, self._anchor)
         return self
+
+    def adopt(self, fitted: Any, width: int, notes: Sequence[str], **counts: int) -> None:
+        """Take over a fitted metric's modules and findings. The settings stay."""
+        for name in ("reductions", "spectra", "form", "calibration", "_anchor"):
+            setattr(self, name, getattr(fitted, name))
+        self.width, notes = width, [*notes, *fitted.report.notes]
+        self.report = replace(fitted.report, method=self.settings.method, notes=notes, **counts)
 
     def forward(self, query: Matrix, gallery: Matrix | None = None) -> Tensor:
         """Squared distances (Q, G); smaller is closer. The indefinite form's can be negative."""
-        q, *others = self._embed(
-            query, *(() if gallery is None or gallery is query else (gallery,))
-        )
-        with no_autocast(q.vectors.device):
-            return q.distances(others[0] if others else q)
+        sides = self._embed(*([query] if gallery is None or gallery is query else [query, gallery]))
+        return sides[0].distances(sides[-1])
 
     def paired(self, first: Matrix, second: Matrix) -> Tensor:
         """The squared distance from each row to the other side's: (N,)."""
@@ -156,11 +169,7 @@ class MCEKISS(nn.Module):
     @torch.no_grad()
     def freeze(self) -> FrozenMetric:
         """The metric as it is now, as layers with no parameters and no orthonormalisation."""
-        pairs = self._pairs()
-        with no_autocast(self._anchor.device):
-            # A shallow copy shares the large buffers, but moves between devices on its own.
-            factors = [Factor(_shallow(reduction), spectra) for reduction, spectra in pairs]
-        return FrozenMetric(factors, self.form, self.width or 0).eval()
+        return FrozenMetric(self._factors(narrow=True), self.form, self.width or 0).eval()
 
     def get_extra_state(self) -> Tensor:
         """Everything but the tensors, as JSON bytes, so that a state dict holds only tensors."""
@@ -170,13 +179,13 @@ class MCEKISS(nn.Module):
             "parts": self.parts and [asdict(part) for part in self.parts],
             "width": self.width,
             "form": self.form,
-            "reductions": [r.settings() for r in self.reductions if isinstance(r, Reduction)],
+            "reductions": [r.settings() for r in self.reductions],
+            "spectra": [s.settings() for s in self.spectra],
             "report": self.report and asdict(self.report),
             "calibration": self.calibration and asdict(self.calibration),
         }
-        return torch.tensor(
-            list(json.dumps(state, default=lambda x: x.item()).encode()), dtype=torch.uint8
-        )
+        text = json.dumps(state, default=lambda x: x.item())
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()
 
     def set_extra_state(self, state: Tensor) -> None:
         """Already done: `_load_from_state_dict` reads it together with the tensors' shapes."""
@@ -189,38 +198,20 @@ class MCEKISS(nn.Module):
     def _repr_html_(self) -> str | None:
         return None if self.report is None else "<b>MCEKISS</b>" + self.report._repr_html_()
 
-    def _pairs(self) -> list[tuple[Reduction, Spectra]]:
+    def _factors(self, narrow: bool = False) -> list[tuple[Reduction, Factor]]:
         if not self.spectra:
             raise RuntimeError("this MCEKISS is empty: call fit, load a state dict or give a width")
-        return list(zip(self.reductions, self.spectra, strict=True))  # type: ignore[arg-type]
+        parts = zip(self.reductions, self.spectra, strict=True)
+        with full_precision(self._anchor.device):
+            return [(r, spectra.factor(self.form != "indefinite", narrow)) for r, spectra in parts]
 
     def _embed(self, *sides: Matrix) -> list[Embedding]:
-        """Embed each side, orthonormalising once for all."""
-        pairs = self._pairs()
+        """Embed each side, factorising once for all."""
+        factors = self._factors()
         rows = [accept(side, self.width or 0, self._anchor) for side in sides]
         dtype = torch.promote_types(rows[0].dtype, rows[-1].dtype)
-        with no_autocast(self._anchor.device):
-            factors = [(r, *spectra.factor(), spectra.log_tail is not None) for r, spectra in pairs]
-            weights = torch.cat([factor[2] for factor in factors])
-            return [
-                embedding(
-                    join(
-                        [
-                            project(reduce(x.to(dtype)), basis, tail)
-                            for reduce, basis, _, tail in factors
-                        ]
-                    ),
-                    weights,
-                    self.form,
-                )
-                for x in rows
-            ]
-
-    def _training_matrix(self, features: Matrix) -> Tensor:
-        """On the features' device, unless they are on the CPU and the module has been moved."""
-        x = as_matrix(features, "training features").detach()
-        device = self._anchor.device if x.device.type == "cpu" else x.device
-        return x.to(device, torch.promote_types(x.dtype, self._anchor.dtype))
+        with full_precision(self._anchor.device):
+            return [embed(x.to(dtype), factors, self.form) for x in rows]
 
     def _start_fresh(self, width: int) -> None:
         parts = self.parts or (Part("all", ((0, width),)),)
@@ -230,19 +221,11 @@ class MCEKISS(nn.Module):
         for part in parts:
             rank = min(self.settings.rank or part.width, part.width)
             self.reductions.append(Reduction(part.blocks))
-            # With equal eigenvalues, turning the eigenvectors would have no gradient.
-            self.spectra.append(Spectra.isotropic(self._anchor, part.width, rank, slope=0.2))
-
-    def _adopt(self, fit: Fit, x: Tensor, calibration: Calibration | None) -> None:
-        self.reductions, self.spectra = nn.ModuleList(fit.reductions), nn.ModuleList(fit.spectra)
-        self.width, self.form, self._anchor = x.shape[1], fit.report.form, x.new_empty(0)
-        self.report, self.calibration = fit.report, calibration
+            self.spectra.append(Spectra.isotropic(self._anchor, part.width, rank, FRESH_SLOPE))
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "_extra_state" in state_dict:
-            self._restructure(
-                {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
-            )
+            self._restructure(_below(prefix, state_dict))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _restructure(self, tensors: Mapping[str, Tensor]) -> None:
@@ -254,31 +237,33 @@ class MCEKISS(nn.Module):
             self._anchor = self._anchor.double()
 
         def blanks(start: str) -> dict[str, Any]:
-            found = {k[len(start) :]: v for k, v in tensors.items() if k.startswith(start)}
-            return {name: self._anchor.new_empty(value.shape) for name, value in found.items()}
+            return {
+                name: self._anchor.new_empty(x.shape) for name, x in _below(start, tensors).items()
+            }
 
-        layout = list(enumerate(state["reductions"]))
+        state = version1.upgraded(state)
         self.reductions = nn.ModuleList(
-            Reduction(**s, **blanks(f"reductions.{i}.")) for i, s in layout
+            version1.reduction_kind(settings)(**settings, **blanks(f"reductions.{i}."))
+            for i, settings in enumerate(state["reductions"])
         )
-        spectra = nn.ModuleList(Spectra(**blanks(f"spectra.{i}.")) for i, _ in layout)
-        if _shapes(spectra) != _shapes(self.spectra):
-            self.spectra = spectra
-        self.settings, self.width, self.form = (
-            Settings(**state["settings"]),
-            state["width"],
-            state["form"],
+        spectra = nn.ModuleList(
+            Spectra(**settings, **blanks(f"spectra.{i}."))
+            for i, settings in enumerate(state["spectra"])
         )
+        if _shapes(spectra) == _shapes(self.spectra):
+            for new, old in zip(spectra, self.spectra, strict=True):
+                new._parameters.update(old._parameters)
+        self.spectra, self.settings = spectra, Settings(**state["settings"])
+        self.width, self.form = state["width"], state["form"]
         parts = [Part(p["name"], tuple(map(tuple, p["blocks"]))) for p in state["parts"] or ()]
         self.parts = tuple(parts) or None
         self.report = state["report"] and FitReport(**state["report"])
         self.calibration = state["calibration"] and Calibration.from_dict(state["calibration"])
 
 
+def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name[len(prefix) :]: x for name, x in tensors.items() if name.startswith(prefix)}
+
+
 def _shapes(module: nn.Module) -> dict[str, torch.Size]:
     return {name: parameter.shape for name, parameter in module.named_parameters()}
-
-
-def _shallow(reduction: Reduction) -> Reduction:
-    buffers: dict[str, Any] = dict(reduction.named_buffers())
-    return Reduction(**reduction.settings(), **buffers)

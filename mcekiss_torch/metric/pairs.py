@@ -1,4 +1,4 @@
-"""Which pairs of rows count, and the second moments of their differences."""
+"""Which pairs of rows count as one person, and which as two."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..core.labels import JUNK
-from ..core.precision import inner
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class PairLabels:
     ids: Tensor
     cameras: Tensor | None = None
     groups: Tensor | None = None
-    #: Whether different-person pairs must cross cameras too.
+    #: Whether different-person pairs must cross the cameras too, which are then 0 and 1.
     across: bool = False
 
     def __len__(self) -> int:
@@ -75,74 +74,25 @@ class PairLabels:
             free.paired_identities()
         ):
             return free
-        return replace(self, across=len(self.cameras.unique()) == 2)
+        names, cameras = self.cameras.unique(return_inverse=True)
+        return replace(self, cameras=cameras, across=len(names) == 2)
 
 
-def pair_covariances(
-    x: Tensor, labels: PairLabels, balanced: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Σ₁ and Σ₀, the mean of (x_i − x_j)(x_i − x_j)ᵀ over same- and different-person pairs.
-
-    Rows x (N, K) -> two float64 (K, K), from sums per class: a class of n rows with sum s
-    contributes n Σ xxᵀ − ssᵀ. With `balanced`, an identity's weight in Σ₁ grows with its number of
-    images, not of pairs.
-    """
-    # Differences do not see the identity's mean, and removing it avoids cancellation below.
-    deviations, means, identity, size = _by_class(x, labels.classes[0][1])
-    partners = labels.partners.to(x.dtype)
-    weight = torch.ones_like(partners)
-    if balanced:
-        weight = (size / _sums(partners, identity).clamp_min(1))[identity]
-
-    diagonal = torch.stack([s * c.bincount()[c] for s, c in labels.classes]).sum(0) * weight
-    same = _scatter(deviations, diagonal)
-    for sign, classes in labels.classes[1:]:
-        class_weight = _sums(weight, classes) / classes.bincount()
-        same -= sign * _scatter(_sums(deviations, classes), class_weight)
-
-    same /= (partners * weight).double().sum() / 2
-
-    different, pairs = _between(deviations, means, identity, size)
-    if labels.across and labels.cameras is not None:
-        for camera in labels.cameras.unique():
-            rows = labels.cameras == camera
-            within, count = _between(
-                *_by_class(x[rows], identity[rows].unique(return_inverse=True)[1])
-            )
-            different, pairs = different - within, pairs - count
-    return same, different / pairs
+def sample_rows(labels: PairLabels, limit: int, generator: torch.Generator, each: int) -> Tensor:
+    """At most `limit` rows: random identities with up to `each` rows, spread over cameras."""
+    identity = labels.classes[0][1]
+    identities = int(identity.max()) + 1
+    order = torch.randperm(len(labels), generator=generator)
+    # One row of every camera and group comes before the second of any, so the sample has pairs.
+    order = order[turns(labels.classes[-1][1][order]).argsort(stable=True)]
+    order = order[turns(identity[order]) < each]
+    place = torch.randperm(identities, generator=generator)[identity]
+    place += identities * (labels.partners == 0)
+    return order[place[order].argsort(stable=True)[:limit]]
 
 
-def _by_class(x: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Rows less their class's mean, the means, the classes and their sizes."""
-    size = classes.bincount().to(x.dtype)
-    means = _sums(x, classes) / size[:, None]
-    return x - means[classes], means, classes, size
-
-
-def _between(
-    deviations: Tensor, means: Tensor, classes: Tensor, size: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The sum of ddᵀ over pairs from different classes, and the number of those pairs."""
-    total = len(deviations)
-    scatter = _scatter(deviations, total - size[classes])
-    scatter += total * _scatter(means - size @ means / total, size)
-    return scatter, (total**2 - size.double().square().sum()) / 2
-
-
-def second_moment(differences: Tensor) -> Tensor:
-    """The mean of ddᵀ over listed differences (N, K): float64 (K, K)."""
-    return _scatter(differences, differences.new_ones(len(differences))) / len(differences)
-
-
-def _sums(x: Tensor, classes: Tensor) -> Tensor:
-    return x.new_zeros((int(classes.max()) + 1, *x.shape[1:])).index_add_(0, classes, x)
-
-
-def _scatter(x: Tensor, weights: Tensor) -> Tensor:
-    """Σ w xxᵀ for weights >= 0, accumulated in float64."""
-    total = x.new_zeros((x.shape[1], x.shape[1]), dtype=torch.float64)
-    for rows, root in zip(x.split(2048), weights.sqrt().split(2048), strict=True):
-        columns = (rows * root[:, None]).T.contiguous()
-        total += inner(columns, columns)
-    return total
+def turns(classes: Tensor) -> Tensor:
+    """How many earlier rows are in each row's class."""
+    ordered, order = classes.sort(stable=True)
+    earlier = torch.arange(len(classes)) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(earlier).scatter_(0, order, earlier)

@@ -1,11 +1,12 @@
 """What a fit is told, and what it reports."""
 
 import html
+import operator
 from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Literal
 
 from ..core.names import FORMS, METHODS
-
-PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.1, 50, 0.1
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Settings:
     steps: int | None = None
     lr: float | None = None
     seed: int = 0
+    negatives: int | Literal["all"] | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (("method", METHODS), ("form", ("auto", *FORMS))):
@@ -34,23 +36,10 @@ class Settings:
                 raise ValueError(f"expected {name} above zero, got {value}")
         if self.steps is not None and self.steps < 0:
             raise ValueError(f"expected steps of zero or more, got {self.steps}")
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The closed form's choices."""
-
-    form: str
-    #: β over the mean eigenvalue of Σ₀.
-    floor: float
-    #: γ. Below 1, directions that the training rows do not span keep some weight.
-    negative_weight: float
-    #: Whether a row is scaled to length 1 under Σ₁ + βI, which evens out how close rows are to all.
-    unit_length: bool
-
-    @property
-    def has_tail(self) -> bool:
-        return self.negative_weight < 1
+        counted = isinstance(self.negatives, Integral) and self.negatives > 0
+        if not counted and self.negatives not in (None, "all"):
+            raise ValueError(f"expected negatives of 1 or more, or all, got {self.negatives!r}")
+        object.__setattr__(self, "seed", operator.index(self.seed))
 
 
 @dataclass
@@ -71,18 +60,11 @@ class FitReport:
     spectrum_steps: int = 0
     eigenvector_steps: int = 0
     cosine_won: bool = False
+    euclidean_won: bool = False
     #: mAP among held-out identities after each stage. It guides choices; it is not a test score.
     held_out: dict[str, float] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    def record(self, shape: Shape, why: str) -> None:
-        self.form, self.floor = shape.form, shape.floor
-        self.negative_weight, self.unit_length = shape.negative_weight, shape.unit_length
-        self.notes.append(
-            f"{why} a floor of {shape.floor:.2g} mean eigenvalues, a negative weight of "
-            f"{shape.negative_weight:g}{', rows of unit length' * shape.unit_length}."
-        )
 
     def lines(self) -> list[str]:
         data = f"{self.rows:,} rows" + (

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.devices import CPU, home
 from ..core.embedding import Embedding, row_blocks
 from ..core.files import PathLike, write_files
 from ..core.labels import Labels, as_text, check_length, is_junk
-from ..core.precision import full_precision
 from ..core.tensors import Matrix, as_matrix, check_finite
 from ..data.images import as_batch, digests, load_images
 from ..data.layouts import in_one_camera_folder, list_gallery
@@ -112,11 +112,11 @@ class Gallery:
             prints, rows = digests(pixels), known[len(found) : len(found) + len(pixels)]
             same = rows >= 0
             same[same] = self._digests[rows[same]] == prints[same]
-            fresh = self._metric.gallery_vectors(descriptor(pixels[torch.from_numpy(~same)]))
+            fresh = self._metric.gallery_vectors(descriptor(pixels[torch.from_numpy(~same)])).cpu()
             batch = fresh.new_empty((len(pixels), fresh.shape[1]))
             batch[torch.from_numpy(~same)] = fresh
             if same.any():
-                batch[torch.from_numpy(same)] = self.vectors[torch.from_numpy(rows[same])]
+                batch[torch.from_numpy(same)] = self.vectors[torch.from_numpy(rows[same])].cpu()
             vectors.append(batch)
             found += prints.tolist()
         if vectors:
@@ -130,7 +130,7 @@ class Gallery:
         check_finite(x)
         names = _names(ids, len(x))
         chunks = [
-            self._metric.gallery_vectors(x[rows])
+            self._metric.gallery_vectors(x[rows]).cpu()
             for rows in row_blocks(len(x), x.shape[1], 1 << 22)
         ]
         self._append(chunks, [None] * len(x), names, digests(x.float()))
@@ -141,6 +141,8 @@ class Gallery:
         """(G, R + 1), for an inner-product index; see `FrozenMetric`."""
         if not self._chunks:
             raise ValueError("the gallery is empty: add images first")
+        device = home(sum(chunk.nbytes for chunk in self._chunks), self._device)
+        self._chunks = [chunk.to(device) for chunk in self._chunks]
         if len(self._chunks) > 1:
             self._chunks = [torch.cat(self._chunks)]
         return self._chunks[0]
@@ -193,7 +195,7 @@ class Gallery:
             raise ValueError(
                 f"{path} was made with another model: add its images again with this one"
             )
-        vectors = tensors["vectors"].to(next(model.metric.parameters()), copy=True)
+        vectors = tensors["vectors"].to(CPU, next(model.metric.parameters()).dtype, copy=True)
         gallery._append([vectors], header["paths"], header["ids"], tensors["digests"].numpy())
         return gallery
 
@@ -246,9 +248,8 @@ class Gallery:
     def _nearest(self, queries: Tensor, norms: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if k < 1:
             raise ValueError(f"expected k of 1 or more, got {k}")
-        with full_precision(self._device):
-            products, index = nearest(queries.to(self.vectors), self.vectors, k)
-        distances = norms[:, None] - products
+        products, index = nearest(queries.to(self.vectors), self.vectors, k)
+        distances = norms[:, None].to(products.device) - products
         return distances if self._metric.form == "indefinite" else distances.clamp_min(0), index
 
     def _results(

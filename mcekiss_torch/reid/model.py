@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.devices import CPU, Device, default_device, home, pick_device
 from ..core.embedding import Embedding
 from ..core.files import PathLike, write_files
 from ..core.names import DEFAULT_FALSE_ACCEPT_RATE, MODEL_FILE
@@ -15,9 +16,11 @@ from ..core.pixels import DEFAULT_SIZE
 from ..data.dataset import ReIDData
 from ..data.images import as_batch
 from ..descriptors import Descriptor, make_descriptor
+from ..fitting.methods import fit_rows
 from ..metric import MCEKISS
 from . import storage
-from .extraction import Device, Source, collect, on_device, pick_device
+from .extraction import collect, on_device
+from .source import Source
 
 Features = str | nn.Module | Sequence[str | nn.Module]
 
@@ -43,6 +46,7 @@ class ReIDModel:
         )
 
     @classmethod
+    @default_device(CPU)
     def fit(
         cls,
         data: ReIDData,
@@ -61,11 +65,8 @@ class ReIDModel:
         descriptor = None if data.features is not None else make_descriptor(features, size)
         metric = MCEKISS(parts=data.parts if descriptor is None else descriptor.parts, **options)
         source = Source(data, descriptor, rows, pick_device(device))
-        ids, cameras, groups = data.labels(rows)
-        metric.fit(
-            source.features(rows), ids, cameras, groups=groups, false_accept_rate=false_accept_rate
-        )
-        return cls(descriptor, metric, ids.tolist(), source.digests[rows])
+        fit_rows(metric, source.training_rows(rows), None, false_accept_rate)
+        return cls(descriptor, metric, data.ids[rows].tolist(), source.digests[rows])
 
     @property
     def device(self) -> torch.device:
@@ -86,12 +87,13 @@ class ReIDModel:
     def embed(self, images: Any) -> Embedding:
         """Paths, PIL images or tensors, projected batch by batch."""
         descriptor, metric, items = self.image_descriptor(), self.metric.freeze(), as_batch(images)
-        empty = metric.embed(torch.empty(0, descriptor.width))
+        empty = metric.embed(torch.empty(0, descriptor.width, device=CPU))
         batches = on_device(items, descriptor.size, self.device)
         vectors = collect(
             (metric.embed(descriptor(pixels)).vectors for pixels in batches), len(items)
         )
-        return Embedding(vectors, empty.weights) if len(items) else empty
+        found = Embedding(vectors, empty.weights).to(home(vectors.nbytes, self.device))
+        return found if len(items) else empty
 
     def distances(self, query: Any, gallery: Any) -> Tensor:
         """Between two sets of images: (Q, G)."""
@@ -102,7 +104,7 @@ class ReIDModel:
         """Equal for models that give equal vectors."""
         tensors = {k: v for k, v in self.metric.state_dict().items() if k != "_extra_state"}
         return storage.fingerprint(
-            {f"{self._descriptor_header()} {self.metric.form}": torch.empty(0), **tensors}
+            {f"{self._descriptor_header()} {self.metric.form}": torch.empty(0, device=CPU), **tensors}
         )
 
     def to_bytes(self) -> bytes:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,20 +10,25 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.files import PathLike
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: Version 2 packs a large matrix of whole numbers from -8 to 7 into four bits each.
+_LEAST_PACKED, _BIAS = 1 << 16, 8
 _KEY = "mcekiss-torch"
 
 
 def pack(kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
-    """A file's bytes. Float32 tensors are stored in half precision where that loses nothing."""
-    stored = {
-        name: _narrowed(tensor.detach().cpu().contiguous()) for name, tensor in tensors.items()
-    }
-    text = json.dumps(header)
+    """A file's bytes. Floats are stored in fewer bits where that loses nothing."""
+    stored, packed = {}, {}
+    for name, tensor in tensors.items():
+        stored[name] = _narrowed(tensor.detach().cpu().contiguous())
+        if tensor.is_floating_point() and stored[name].dtype == torch.uint8:
+            packed[name] = list(tensor.shape)
+    text = json.dumps({**header, "packed": packed})
     envelope = {
         "kind": kind,
         "version": FORMAT_VERSION,
@@ -33,7 +39,7 @@ def pack(kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
 
 
 def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The header and tensors of a file of the given kind. Tensors may be in half precision."""
+    """The header and tensors of a file of the given kind. Tensors may be in narrower types."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no {kind} file at {path}")
     try:
@@ -52,7 +58,10 @@ def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(envelope["header"], tensors) != envelope["checksum"]:
             raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-        return json.loads(envelope["header"]), tensors
+        header = json.loads(envelope["header"])
+        for name, shape in header.pop("packed", {}).items():
+            tensors[name] = _unpacked(tensors[name], shape)
+        return header, tensors
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or not a mcekiss-torch {kind}: {error}") from error
 
@@ -70,10 +79,21 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 
 def _narrowed(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() and tensor.numel() >= _LEAST_PACKED:
+        whole = tensor.to(torch.int8).clamp_(-_BIAS, _BIAS - 1)
+        if (whole == tensor).all():
+            codes = F.pad(whole.flatten() + _BIAS, (0, tensor.numel() % 2)).byte()
+            low, high = codes.view(2, -1)
+            return low | high << 4
     if tensor.dtype != torch.float32:
         return tensor
     half = tensor.half()
     return half if torch.equal(half.float(), tensor) else tensor
+
+
+def _unpacked(packed: Tensor, shape: list[int]) -> Tensor:
+    codes = torch.cat([packed & 15, packed >> 4]).view(torch.int8)
+    return codes[: math.prod(shape)].sub_(_BIAS).view(shape)
 
 
 def _checksum(text: str, tensors: Mapping[str, Tensor]) -> int:

@@ -1,0 +1,129 @@
+"""The methods that choose nothing. All columns get one metric, as published."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..core.parts import Part, Span, outer_blocks
+from ..metric import MCEKISS, FitReport, PairLabels, Reduction, Settings, Spectra
+from ..metric.paper import Batch, algorithm_one, on_shared_axes
+from ..metric.spectra import diagonalize
+from ..metric.statistics import second_moment
+from . import recipe
+from .closed_form import finish
+from .folds import Out, Survey, seeded, some_rows
+from .pca import fit_normalization, fit_projection
+from .plain import PLAIN_FORMS, plain_metric
+from .strangers import calibrate_folds
+from .task import Task
+
+PAPER_METHODS = ("kiss", "mce-paper")
+
+
+def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
+    settings, method, survey = task.settings, task.settings.method, task.sample()
+    reduction = None
+    if settings.pca or method not in PLAIN_FORMS:
+        rank = settings.pca or (recipe.XQDA_PCA if method == "xqda" else recipe.PAPER_PCA)
+        blocks = outer_blocks(parts) if parts and method == "xqda" else None
+        reduction = task.rows.once(lambda: _pca(survey.features, rank, survey.device, blocks))
+        survey = task.survey([reduction], balanced=False, across=method not in PAPER_METHODS)
+
+    def learn(out: Out) -> MCEKISS:
+        if method in PAPER_METHODS:
+            return _from_pairs(survey, out, settings)
+        if method == "xqda":
+            return _xqda(survey, out, settings.form, len(blocks or [0]))
+        return plain_metric(method, survey.features, survey.device, settings.form)
+
+    def solve() -> MCEKISS:
+        metric = learn(())
+        metric.calibration = calibrate_folds(
+            survey, task.rate, learn, trend=method not in PLAIN_FORMS
+        )
+        metric.report = metric.report or FitReport(method, metric.form, ranks=[metric.width or 0])
+        return metric
+
+    metric = task.rows.once(solve)
+    metric.reductions[0] = reduction or metric.reductions[0]
+    return metric
+
+
+def fit_paper_pairs(x: Tensor, positive: Tensor, settings: Settings) -> MCEKISS:
+    """`kiss`, or `mce-paper` without its steps, from all the first rows and then the second."""
+    sample = torch.randperm(len(x), generator=seeded(settings.seed))[: recipe.SAMPLE_ROWS]
+    reduction = _pca(x[sample], settings.pca or recipe.PAPER_PCA, x.device, None)
+    first, second = torch.cat([reduction(block) for block in x.split(recipe.CHUNK_ROWS)]).chunk(2)
+    covariances = torch.stack([second_moment((first - second)[k]) for k in (positive, ~positive)])
+    metric = _paper_metric(covariances, (), settings, x.dtype)
+    metric.reductions[0] = reduction
+    return metric
+
+
+def _pca(
+    sample: Tensor, rank: int, device: torch.device, blocks: Sequence[Span] | None
+) -> Reduction:
+    """Of all the columns, or of the given blocks at unit length."""
+    reduction = fit_normalization(sample, blocks or [(0, sample.shape[1])], device, bool(blocks))
+    if rank < reduction.width or len(sample) <= reduction.width:
+        fit_projection(reduction, sample, rank)
+    return reduction
+
+
+def _paper_metric(
+    covariances: Tensor, batches: Iterable[Batch], settings: Settings, dtype: torch.dtype
+) -> MCEKISS:
+    k = None if settings.method == "kiss" else settings.rank or recipe.PAPER_RANK
+    xi, lr = settings.xi or recipe.PAPER_XI, settings.lr or recipe.PAPER_LR
+    metric, losses = algorithm_one(covariances, k, batches if k else (), xi, lr, dtype)
+    (spectra,) = metric.spectra
+    if not all(p.isfinite().all() for p in (*spectra.parameters(), spectra.factor(False).weights)):
+        raise ValueError("the paper's gradient steps diverged: lower lr or xi")
+    if settings.form not in ("auto", "indefinite"):
+        metric = MCEKISS.of([on_shared_axes(spectra)], settings.form)
+    (width, kept), steps = spectra.eigenvectors.shape[1:], len(losses)
+    notes = [f"Algorithm 1 with k = {kept} and {steps} steps."] * bool(k)
+    metric.report = FitReport("", metric.form, ranks=[width], losses=losses, notes=notes)
+    metric.report.spectrum_steps = metric.report.eigenvector_steps = steps
+    return metric
+
+
+def _from_pairs(survey: Survey, out: Out, settings: Settings) -> MCEKISS:
+    rows, covariances = survey.training_rows(out), survey.covariances(0, out)
+    x, labels = survey.features[rows].to(survey.device), replace(survey.labels[rows], across=False)
+    if settings.negatives is not None and settings.negatives != "all":
+        count = settings.negatives * int(labels.partners.sum()) // 2
+        covariances[1] = _random_negatives(x, labels, count, seeded(settings.seed))
+    steps = range(recipe.PAPER_STEPS if settings.steps is None else settings.steps)
+    draws = (some_rows(labels, recipe.PAPER_BATCH, settings.seed + step) for step in steps)
+    return _paper_metric(covariances, ((x[i], labels[i]) for i in draws), settings, x.dtype)
+
+
+def _random_negatives(
+    x: Tensor, labels: PairLabels, count: int, generator: torch.Generator
+) -> Tensor:
+    """Σ₀ from `count` random different-person pairs."""
+    ordered, order = labels.ids.sort(stable=True)
+    start = torch.searchsorted(ordered, ordered)
+    size = torch.searchsorted(ordered, ordered, right=True) - start
+    total = x.new_zeros((x.shape[1], x.shape[1]), dtype=torch.float64)
+    for done in range(0, count, 1 << 16):
+        first, step = torch.randint(1 << 40, (2, min(1 << 16, count - done)), generator=generator)
+        first = first % len(x)
+        second = (start[first] + size[first] + step % (len(x) - size[first])) % len(x)
+        total += second_moment(x[order[first]] - x[order[second]]) * len(first)
+    return total / count
+
+
+def _xqda(survey: Survey, out: Out, form: str, blocks: int) -> MCEKISS:
+    """The generalised eigenvectors of (Σ₀, Σ₁ + λI) with eigenvalue e > 1, weighted by 1 − 1/e."""
+    x = survey.features
+    # λ is the published one for blocks of unit length, and follows the scale of any others.
+    ridge = recipe.XQDA_RIDGE * float(x.square().sum(1).mean()) / blocks
+    values, vectors = diagonalize(survey.covariances(0, out), x.dtype)
+    values = torch.stack([values[0] + ridge, values[1].clamp_min(1e-3 * ridge)])
+    metric = finish(MCEKISS.of([Spectra(vectors, values.log(), joint_axes=x.shape[1])], "psd"))
+    metric.form = "psd" if form == "auto" else form
+    return metric

@@ -1,0 +1,91 @@
+"""The default's smoothing: M = (Σ₁ + βI)⁻¹ − γ (Σ₀ + βI)⁻¹, with one floor β under both spectra."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..metric import MCEKISS, Reduction, Spectra
+from ..metric.spectra import diagonalize
+from .folds import Out, Survey
+from .pca import compact
+
+#: The psd forms leave out the axes that weigh less than this, of 1.
+NO_WEIGHT = 1e-5
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The closed form's choices."""
+
+    #: β over the mean eigenvalue of Σ₀.
+    floor: float
+    #: γ. Below 1, directions that the training rows do not span keep some weight.
+    negative_weight: float
+    #: Whether a row is scaled to length 1 under Σ₁ + βI, which evens out how close rows are to all.
+    unit_length: bool
+
+    def __str__(self) -> str:
+        return (
+            f"a floor of {self.floor:.2g} mean eigenvalues, a negative weight of "
+            f"{self.negative_weight:.2g}{', rows of unit length' * self.unit_length}"
+        )
+
+
+class ClosedForms:
+    """Metrics on reduced rows, of any shape and without any lots. Each is diagonalised once."""
+
+    def __init__(self, survey: Survey, reductions: Sequence[Reduction]) -> None:
+        self._survey, self.reductions = survey, reductions
+        self._known: dict[Out, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        # One unit for all folds keeps their distances on the final metric's scale.
+        self._units = [
+            max(float(values[1].mean()), float(values[0].mean()) / 100) or 1.0
+            for values, _, _ in self._diagonal(())
+        ]
+
+    def floors(self, shape: Shape) -> list[float]:
+        """β for each part."""
+        return [shape.floor * unit for unit in self._units]
+
+    def metric(self, shape: Shape, out: Out, form: str) -> MCEKISS:
+        parts = zip(self._diagonal(out), self.floors(shape), self.reductions, strict=True)
+        spectra = [
+            Spectra(
+                vectors,
+                (values + floor).log(),
+                (tail + floor).log() if reduction.sketch_width else None,
+                values.new_zeros(()) if shape.unit_length else None,
+                values.new_full((), shape.negative_weight),
+                extra=reduction.sketch_width,
+                joint_axes=reduction.rank,
+            )
+            for (values, vectors, tail), floor, reduction in parts
+        ]
+        for part in spectra:
+            part.orthonormalize = False
+        return MCEKISS.of(spectra, form).requires_grad_(False)
+
+    def _diagonal(self, out: Out) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Per part: eigenvalues, eigenvectors, and the mean eigenvalue outside the components."""
+        if out in self._known:
+            return self._known[out]
+        parts, dtype = [], self._survey.features.dtype
+        for part, reduction in enumerate(self.reductions):
+            covariances, k = self._survey.covariances(part, out), reduction.rank
+            sketched = covariances.diagonal(0, 1, 2)[:, k:].mean(1).clamp_min(0)
+            tail = sketched * reduction.sketch_width / max(reduction.width - k, 1)
+            parts.append((*diagonalize(covariances[:, :k, :k], dtype), tail.to(dtype)))
+        # Metrics without two lots are wanted only once.
+        return self._known.setdefault(out, parts) if len(out) < 2 else parts
+
+
+def finish(metric: MCEKISS) -> MCEKISS:
+    """Make a candidate fit to be saved and trained: compact, and valid under any optimiser."""
+    for spectra in metric.spectra:
+        spectra.eigenvectors.data = compact(spectra.eigenvectors.detach().clone())
+        spectra.orthonormalize = True
+        if metric.form != "indefinite":
+            weights = spectra.factor(False, narrow=True).weights[: spectra.joint_axes]
+            spectra.joint_axes = max(int((weights > NO_WEIGHT).sum()), 1)
+    return metric.requires_grad_()

@@ -1,0 +1,86 @@
+"""From a user's arguments to a fitted metric."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.devices import CPU, default_device, release_memory
+from ..core.parts import Part
+from ..core.precision import full_precision
+from ..evaluation.thresholds import check_rate
+from ..metric import MCEKISS
+from . import recipe
+from .baselines import PAPER_METHODS, fit_baseline, fit_paper_pairs
+from .default import fit_default
+from .folds import Fold, some_rows
+from .rows import Rows, checked_pairs, tensor_rows, working_type
+from .task import Task
+
+#: The methods that make choices on held-out identities. The others are in `baselines`.
+CHOOSING_METHODS = ("mce", "smoothed")
+
+
+@contextmanager
+def _fitting_mode(device: torch.device) -> Iterator[None]:
+    """Full precision and no graph, but able to take steps even inside `inference_mode`."""
+    with torch.inference_mode(False), torch.no_grad(), full_precision(device), default_device(CPU):
+        yield
+    release_memory()
+
+
+def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -> None:
+    """Fit the metric, by its own settings and parts. If that fails, it stays as it was."""
+    settings, parts, width = metric.settings, metric.parts, rows.like.shape[1]
+    if rate is not None:
+        check_rate(rate)
+    if width < (needed := max((b for part in parts or () for _, b in part.blocks), default=1)):
+        raise ValueError(f"the parts need {needed} feature columns, got {width}")
+    with _fitting_mode(rows.like.device):
+        if settings.method in CHOOSING_METHODS:
+            held = None if validation is None else _validation_fold(validation, rows, settings.seed)
+            whole = [Part("all", ((0, width),))]
+            fitted = fit_default(Task(rows, settings, held, rate), parts or whole)
+        elif validation is None:
+            fitted = fit_baseline(Task(rows, settings, None, rate), parts)
+        else:
+            raise ValueError(f"{settings.method} chooses nothing, so it has no use for validation")
+    identities = len(rows.labels.ids.unique())
+    metric.adopt(fitted, width, rows.notes, rows=len(rows.labels), identities=identities)
+
+
+def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: Tensor) -> None:
+    """The closed form from pairs. The default takes pairs that share a row to show one person."""
+    (x, positive), settings = checked_pairs(sides, same), metric.settings
+    like = working_type(x, anchor)
+    with _fitting_mode(like.device):
+        if settings.method in PAPER_METHODS:
+            fitted = fit_paper_pairs(x.to(like), positive, settings)
+        elif settings.method in CHOOSING_METHODS:
+            rows, index = x.cpu().unique(dim=0, return_inverse=True)
+            ends, ids = index.view(2, -1)[:, positive], torch.arange(len(rows))
+            while (ids[ends[0]] != ids[ends[1]]).any():
+                ids = ids.scatter_reduce(0, ends.flatten(), ids[ends].amin(0).repeat(2), "amin")
+                ids = ids[ids]
+            fitted = MCEKISS(parts=metric.parts).to(like)
+            fitted.settings = replace(settings, method="smoothed")
+            fitted.fit(rows, ids)
+        else:
+            raise ValueError(f"{settings.method} does not fit from pairs: use another method")
+    metric.adopt(fitted, x.shape[1], ["The closed form, from listed pairs."], rows=len(x))
+
+
+def _validation_fold(validation: Any, training: Rows, seed: int) -> Fold:
+    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
+        raise ValueError("expected validation=(features, ids) or (features, ids, cameras)")
+    like = training.like
+    rows = tensor_rows(validation[0], validation[1:], like, training.distributed, "validation")
+    if (width := rows.like.shape[1]) != like.shape[1]:
+        raise ValueError(
+            f"validation rows have {width} features, but training rows {like.shape[1]}"
+        )
+    wanted = some_rows(rows.labels, recipe.VALIDATION_ROWS, seed)
+    return Fold((), rows.take(wanted).to(like), rows.labels[wanted])

@@ -1,0 +1,81 @@
+"""Every tuned constant of a fit. They come from training people of VIPeR and Market-1501."""
+
+# What is held in memory, however many rows there are.
+#: Raw rows, for the components and the held-out scores: at most so many, and so many bytes.
+SAMPLE_ROWS, SAMPLE_BYTES = 4096, 700 << 20
+#: Reduced rows, for the steps on the eigenvectors and for the threshold.
+KEPT_ROWS = 16384
+#: A sample takes at least so many rows of an identity that has them.
+ROWS_PER_IDENTITY = 6
+#: Bytes of sums per identity, camera and group. More identities than fit are read in several waves.
+CLASS_SUM_BYTES = 96 << 20
+#: Rows per matrix product.
+CHUNK_ROWS = 2048
+
+# The reduction.
+#: All parts' components hold about this many numbers, within these ranks.
+PROJECTION_BUDGET, LEAST_RANK, MOST_RANK = 62_000_000, 640, 1024
+#: The sketch's width times the rows, within these widths: fewer rows leave more outside.
+SKETCH_BUDGET, LEAST_SKETCH, MOST_SKETCH = 1_000_000, 64, 768
+#: The tail's eigenvalues are estimated from so many of the sketch's columns.
+TAIL_COLUMNS = 16
+#: Below this many columns, a block's length may be what tells identities apart.
+WIDE_BLOCK = 32
+
+# Held-out identities.
+FOLDS, LEAST_FOLD_IDENTITIES, FOLD_ROWS, VALIDATION_ROWS = 5, 3, 1500, 3000
+#: With fewer identities, none can be held out.
+LEAST_IDENTITIES = 4
+#: Steps and forms need a gain of so many standard errors; the smoothing's choices, the second.
+SOME_EVIDENCE, CLEAR_EVIDENCE = 1.0, 2.0
+#: The plain distances are also compared in one gallery of so many rows, since small folds are easy.
+POOLED_ROWS = 384
+#: If Σ₁'s unevenness is above this, of 1 for a sphere, the learned metric may trail by so much mAP.
+UNEVEN, TIE = 1.25, 0.005
+
+# The closed form.
+#: The floor starts at this many mean eigenvalues, times the rank over the rows.
+START_FLOOR = 0.7
+#: It moves by these factors. Columns on very different scales show no gain short of a leap.
+FLOOR_FACTORS, LEAST_FLOOR, MOST_FLOOR = (3.0, 1 / 3, 1e-3), 1e-7, 100.0
+#: While the start scores above this mAP, the folds are made harder by this factor, so many times.
+EASY, STRETCH, MOST_STRETCHES = 0.95, 1.5, 3
+#: γ starts at 1 less this over the identities: so few people say nothing about how others differ.
+TOO_FEW_FOR_NEGATIVES = 5
+#: It can only fall, by these factors: small folds flatter a metric that ignores the tail.
+NEGATIVE_FACTORS = (0.6, 0.0)
+
+# Steps on the eigenvalues, on held-out rows.
+VALUE_STEPS, VALUE_LR = 30, 0.06
+#: Many held-out pairs are errors; the offset keeps them on the sigmoid's slope.
+VALUE_LOSS = {"xi": 10 / 3, "offset": 2.0, "softness": 0.15}
+#: The penalty on the squared correction, times the root of the identities.
+VALUE_PULL = 0.035
+#: How much more slowly the two spectra part than they move together.
+PARTING_RATE = 0.3
+#: The most log-height above the floor that a correction tells apart, and that trait's scale.
+MOST_HEIGHT, HEIGHT_SCALE = 5.0, 0.5
+
+# Steps on the eigenvectors, on noisy training rows.
+VECTOR_LOSS = {"xi": 5.0, "softness": 0.1}
+#: Adam's rate is the first over the root of the rank.
+VECTOR_LR, VECTOR_DECAY, VECTOR_AVERAGING = 0.02, 1e-3, 0.25
+#: The noise's variance, in floors.
+VECTOR_NOISE = 1.5
+VECTOR_BATCH, VECTOR_ROUND, MOST_VECTOR_STEPS = 576, 25, 600
+#: So many folds decide when to stop: once a round adds less mAP than this.
+VECTOR_FOLDS, LEAST_ROUND_GAIN = 2, 0.01
+#: The fit on all the rows takes so many times the steps that suited the folds.
+FINAL_STEPS = 1.25
+#: With fewer rows than either, the steps cost much time and gain nothing.
+LEAST_VECTOR_ROWS, LEAST_ROWS_PER_RANK = 1200, 4
+
+# The threshold.
+LEAST_THRESHOLD_IDENTITIES, KNOWN_ROWS = 9, 3072
+
+# The baselines. The paper fixes its 40 dimensions, and XQDA's authors the ridge.
+PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.03, 50, 0.1
+PAPER_BATCH = 2048
+XQDA_PCA, XQDA_RIDGE = 2048, 0.001
+#: A plain distance that wins can be trained further: along all columns, or so many of wide rows.
+PLAIN_RANK = 32

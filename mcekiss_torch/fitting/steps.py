@@ -1,0 +1,159 @@
+"""The default's gradient steps: `MCELoss`, on the metric's eigenvalues and then its eigenvectors.
+
+Each kind goes through a parametrisation that ties the metric's own parameters together.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from ..core.precision import inner
+from ..metric import MCEKISS, MCELoss
+from ..metric.pairs import sample_rows
+from . import recipe
+from .folds import Fold, Out, Survey
+
+#: Values for a metric's parameters, by their names.
+Values = dict[str, Tensor]
+
+
+def with_values(metric: MCEKISS, values: Values) -> MCEKISS:
+    """A copy that has these parameters, and shares the others."""
+    memo = {
+        id(p): torch.nn.Parameter(values.get(n, p), False) for n, p in metric.named_parameters()
+    }
+    return copy.deepcopy(metric, memo)
+
+
+def corrected(metric: MCEKISS, floors: Sequence[float], correction: Tensor) -> Values:
+    """θ, moved by a smooth function of its height above the floor, and each part's weight.
+
+    Folds have different eigenvectors, but can share that function. `correction` holds seven numbers
+    for all parts, then each part's offsets from them.
+    """
+    values = {}
+    for i, (floor, own) in enumerate(zip(floors, correction[0] + correction[1:], strict=True)):
+        spectra, apart = metric.spectra[i], recipe.PARTING_RATE * own[3:6]
+        slopes = torch.stack([own[:3] + apart, own[:3] - apart])
+        for name, theta in spectra.named_parameters():
+            if name == "log_length":
+                values[f"spectra.{i}.{name}"] = theta + own[6] / 2
+            elif name != "eigenvectors":
+                height = (theta.exp() / floor).log().view(2, -1)
+                steep = recipe.HEIGHT_SCALE * height.clamp_max(recipe.MOST_HEIGHT)
+                traits = torch.stack([torch.ones_like(height), -torch.expm1(-height), steep], 2)
+                values[f"spectra.{i}.{name}"] = theta + (traits @ slopes[:, :, None]).view_as(theta)
+    return values
+
+
+def train_eigenvalues(
+    folds: Sequence[Fold], metrics: Sequence[MCEKISS], floors: Sequence[float], steps: int
+) -> tuple[Tensor, list[float]]:
+    """The correction that lowers the loss on people whom each fold's covariances never saw.
+
+    On the covariances' own pairs the loss is already near zero, and descending on it only overfits.
+    """
+    correction = folds[0].features.new_zeros((1 + len(floors), 7)).requires_grad_()
+    identities = sum(len(fold.labels.paired_identities()) for fold in folds)
+    pull = recipe.VALUE_PULL / identities**0.5
+
+    def loss(fold: Fold, metric: MCEKISS) -> Tensor:
+        values = corrected(metric, floors, correction)
+        value = _loss(metric, values, fold.features, fold.masks, recipe.VALUE_LOSS)
+        return value + pull * correction.square().sum()
+
+    optimizer = torch.optim.Adam([correction], recipe.VALUE_LR)
+    turns = itertools.islice(itertools.cycle(zip(folds, metrics, strict=True)), steps)
+    losses = [_step(optimizer, partial(loss, *turn)) for turn in turns]
+    return correction.detach(), losses
+
+
+class EigenvectorTrainer:
+    """Moves both Gaussians' eigenvectors by one linear map, I + Δ where Σ₁ is white.
+
+    Left apart, the two overfit. The rows get noise as large as the floor, which keeps the steps
+    from undoing the smoothing. The map that is used is a running average.
+    """
+
+    def __init__(
+        self,
+        metric: MCEKISS,
+        floors: Sequence[float],
+        survey: Survey,
+        out: Out,
+        generator: torch.Generator,
+    ) -> None:
+        self._metric, self._survey, self._generator = metric, survey, generator
+        self._rows = survey.training_rows(out)
+        self._labels = survey.labels[self._rows]
+        self._frames, noise = [], []
+        for spectra, floor in zip(metric.spectra, floors, strict=True):
+            vectors, roots = spectra.eigenvectors, (spectra.log_eigenvalues[0] / 2).exp()
+            whitened = inner(vectors.mT.flatten(0, 1), (vectors[0] * roots).T)
+            self._frames.append((vectors[0] / roots, whitened))
+            noise += [(recipe.VECTOR_NOISE * floor) ** 0.5] * len(roots) + [0.0] * spectra.extra
+        self._noise = torch.tensor(noise).to(roots)
+        self._maps = [torch.zeros_like(frame).requires_grad_() for frame, _ in self._frames]
+        self._averages = [torch.zeros_like(delta) for delta in self._maps]
+        groups = [{"params": [m], "lr": recipe.VECTOR_LR / len(m) ** 0.5} for m in self._maps]
+        self._optimizer = torch.optim.Adam(groups, weight_decay=recipe.VECTOR_DECAY)
+
+    def step(self) -> float:
+        loss = _step(self._optimizer, self._loss)
+        for average, delta in zip(self._averages, self._maps, strict=True):
+            average.lerp_(delta, recipe.VECTOR_AVERAGING)
+        return loss
+
+    def metric(self) -> MCEKISS:
+        """Its eigenvectors are no longer orthonormal; `diagonalized` mends that."""
+        return with_values(self._metric, self._moved(self._averages))
+
+    def _moved(self, maps: Sequence[Tensor]) -> Values:
+        values = {}
+        for i, (delta, (frame, whitened)) in enumerate(zip(maps, self._frames, strict=True)):
+            name = f"spectra.{i}.eigenvectors"
+            shift = inner(whitened, inner(frame, delta)).unflatten(0, (2, -1)).mT
+            values[name] = self._metric.get_parameter(name) + shift
+        return values
+
+    def _loss(self) -> Tensor:
+        each, generator = recipe.ROWS_PER_IDENTITY, self._generator
+        rows = sample_rows(self._labels, recipe.VECTOR_BATCH, generator, each)
+        x = self._survey.features[self._rows[rows]].to(self._noise)
+        x.addcmul_(torch.randn(x.shape, generator=generator).to(x), self._noise)
+        masks = self._labels[rows].masks()
+        return _loss(self._metric, self._moved(self._maps), x, masks, recipe.VECTOR_LOSS)
+
+
+def diagonalized(metric: MCEKISS) -> MCEKISS:
+    """The same Gaussians, with orthonormal eigenvectors again."""
+    values = {}
+    for i, spectra in enumerate(metric.spectra):
+        logs = spectra.log_eigenvalues
+        roots = spectra.eigenvectors.double() * (logs.double() / -2).exp()[:, None]
+        precisions, vectors = torch.linalg.eigh(roots @ roots.mT)
+        values[f"spectra.{i}.eigenvectors"] = vectors.to(logs).contiguous()
+        values[f"spectra.{i}.log_eigenvalues"] = -precisions.log().to(logs)
+    return with_values(metric, values)
+
+
+def _loss(
+    metric: MCEKISS, values: Values, x: Tensor, masks: Sequence[Tensor], options: dict[str, float]
+) -> Tensor:
+    loss = MCELoss(metric, standardize=True, distributed=False, **options)
+    named = {f"metric.{name}": value for name, value in values.items()}
+    return functional_call(loss, named, (x, None, masks), tie_weights=False)
+
+
+def _step(optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> float:
+    with torch.enable_grad():
+        value = loss()
+        value.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return value.item()
