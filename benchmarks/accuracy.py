@@ -17,8 +17,8 @@ PUBLISHED = "--data {viper} --splits {splits}"
 PAPER = f"evaluate {PUBLISHED} --features paper"
 FEW = "--data {viper} --train-ids 100 --trials 10"
 RUNS = {
-    "paper": f"{PAPER} --methods euclidean,kiss,mce-paper,smoothed,mce",
-    "paper-random": f"{PAPER} --methods kiss,mce-paper --gallery random",
+    "paper": f"{PAPER} --methods euclidean,cosine,kiss,mce-paper,smoothed,mce",
+    "like-for-like": "paper --data {viper}",
     "paper-100": f"evaluate {FEW} --features paper --methods kiss,mce-paper,mce",
     "viper-train": "train --data {viper}",
     "viper": f"evaluate {PUBLISHED}",
@@ -84,9 +84,9 @@ def main() -> None:
                     f"{100 * found[k]:.1f} ± {100 * found['std'][k]:.1f}"
                     for k in ("rank1", "rank10", "mAP")
                 ]
-                rates = (
-                    f"{100 * found['open_set'][k + '_accept_rate']:.1f}" for k in ("false", "true")
-                )
+                reached = found["open_set"] or {}
+                kinds = ("false_accept_rate", "true_accept_rate")
+                rates = (f"{100 * reached[kind]:.1f}" for kind in kinds if kind in reached)
                 print_row(name, method, *scores, " / ".join(rates), *cost)
 
 

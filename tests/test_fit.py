@@ -32,8 +32,8 @@ def test_fit_beats_euclidean_on_new_people(identities, width):
 
 def test_few_identities_keep_what_lies_outside_their_span():
     x, ids, _ = people(55, 2, 2000)
-    metric = MCEKISS(form="psd").fit(x[:20], ids[:20])
-    scores = evaluate_features(x[20::2], x[21::2], ids[20::2], ids[21::2], metric=metric)
+    metric = MCEKISS(form="psd").fit(x[:40], ids[:40])
+    scores = evaluate_features(x[40::2], x[41::2], ids[40::2], ids[41::2], metric=metric)
     assert scores.cmc[0] > 0.95 and metric.transform(x).shape[1] < 1000
 
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss
 from mcekiss_torch.core.names import FORMS, METHODS
-from mcekiss_torch.fitting.rows import tensor_rows
+from mcekiss_torch.data.rows import tensor_rows
 from mcekiss_torch.fitting.task import Task
 from mcekiss_torch.metric import PairLabels, Reduction, Settings, Spectra
 
@@ -26,7 +26,8 @@ from .conftest import people
 def pair_covariances(x, labels, balanced=False):
     """From the statistics that a fit adds up over its lots."""
     rows = dataclasses.replace(tensor_rows(x, [labels.ids], x), labels=labels)
-    survey = Task(rows, Settings(), None, None).survey([Reduction([(0, x.shape[1])])], balanced)
+    task = Task(rows, Settings(), None, None)
+    survey = task.survey(task.sample(), [Reduction([(0, x.shape[1])])], balanced)
     return tuple(survey.covariances(0))
 
 

@@ -1,6 +1,7 @@
 """Training rows from batches that can be read again, in any order."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from torch import Tensor
 from ..core.devices import CPU, default_device
 from ..core.labels import JUNK, as_text, is_junk
 from ..core.processes import fail_together
-from ..fitting.rows import Rows, checked_batch, join_shards, working_type
 from ..metric.pairs import turns
+from .rows import Rows, checked_batch, join_shards, working_type
 
 _CHANGED = (
     "the batches gave other rows when read again: every pass must give the same, "
@@ -25,7 +26,8 @@ def batch_rows(batches: Iterable[Sequence[Any]], anchor: Tensor, distributed: bo
         passes = _Passes(batches)
     like = working_type(passes.first, anchor)
     start, columns = join_shards(like, passes.columns(as_names=distributed), distributed)
-    return Rows.of(lambda wanted: passes.read(wanted - start), like, columns, distributed)
+    rows = Rows.of(lambda wanted: passes.read(wanted - start), like, columns, distributed)
+    return replace(rows, in_order=False)
 
 
 class _Passes:
@@ -39,10 +41,14 @@ class _Passes:
             )
         self._batches, self._users_device = batches, torch.get_default_device()
         self._tables: list[dict[str, int]] = []
-        codes = [codes for _, codes in self._coded()]
-        if not codes:
-            raise ValueError("expected at least one batch")
-        self._codes, self._sizes = np.concatenate(codes, 1), [len(t) for t in self._tables]
+        # One buffer: many small arrays would pin the heap between the freed batches.
+        buffer = bytearray()
+        for _, codes in self._coded():
+            buffer += codes.T.tobytes()
+        if not buffer:
+            raise ValueError("expected at least one batch of rows")
+        self._sizes = [len(table) for table in self._tables]
+        self._codes = np.frombuffer(buffer, np.int64).reshape(-1, len(self._sizes)).T
         self._keys, self._order = self._key(self._codes).sort(stable=True)
 
     def columns(self, as_names: bool) -> list[Any]:

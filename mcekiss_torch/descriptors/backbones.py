@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.devices import default_device
 from ..core.parts import Part, as_parts
 from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor, strip_parts
@@ -41,7 +42,7 @@ class ModuleDescriptor(Descriptor):
 
     def _run(self, images: Tensor) -> Tensor:
         weight = next(self.module.parameters(), images)
-        with _evaluating(self.module):
+        with _evaluating(self.module), default_device(weight.device):
             features: Tensor = self.module(images.to(weight))
         return features.flatten(1)
 

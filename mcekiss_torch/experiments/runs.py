@@ -18,8 +18,8 @@ from ..data.splits import Split, TrainIds, check_copies, check_split, make_split
 from ..descriptors import Descriptor, make_descriptor
 from ..evaluation.scores import AveragePrecision
 from ..evaluation.thresholds import check_rate
+from ..fitting.baselines import PLAIN_FORMS, plain_metric
 from ..fitting.methods import fit_rows
-from ..fitting.plain import PLAIN_FORMS, plain_metric
 from ..metric import MCEKISS
 from ..metric.settings import Settings
 from ..reid.model import Features, ReIDModel

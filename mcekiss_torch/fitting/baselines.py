@@ -15,11 +15,12 @@ from . import recipe
 from .closed_form import finish
 from .folds import Out, Survey, seeded, some_rows
 from .pca import fit_normalization, fit_projection
-from .plain import PLAIN_FORMS, plain_metric
 from .strangers import calibrate_folds
 from .task import Task
 
 PAPER_METHODS = ("kiss", "mce-paper")
+#: The plain distances, and each one's form unless another is asked for.
+PLAIN_FORMS = {"cosine": "cosine", "euclidean": "psd"}
 
 
 def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
@@ -29,25 +30,36 @@ def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
         rank = settings.pca or (recipe.XQDA_PCA if method == "xqda" else recipe.PAPER_PCA)
         blocks = outer_blocks(parts) if parts and method == "xqda" else None
         reduction = task.rows.once(lambda: _pca(survey.features, rank, survey.device, blocks))
-        survey = task.survey([reduction], balanced=False, across=method not in PAPER_METHODS)
+        survey, across = survey.reduced([reduction]), method not in PAPER_METHODS
+        survey = task.survey(survey, [reduction], balanced=False, across=across)
 
     def learn(out: Out) -> MCEKISS:
         if method in PAPER_METHODS:
             return _from_pairs(survey, out, settings)
         if method == "xqda":
             return _xqda(survey, out, settings.form, len(blocks or [0]))
-        return plain_metric(method, survey.features, survey.device, settings.form)
+        form = "cosine" if reduction and method == "cosine" else settings.form
+        return plain_metric(method, survey.features, survey.device, form)
 
     def solve() -> MCEKISS:
         metric = learn(())
-        metric.calibration = calibrate_folds(
-            survey, task.rate, learn, trend=method not in PLAIN_FORMS
-        )
+        metric.calibration = calibrate_folds(survey, task.rate, learn)
         metric.report = metric.report or FitReport(method, metric.form, ranks=[metric.width or 0])
         return metric
 
     metric = task.rows.once(solve)
     metric.reductions[0] = reduction or metric.reductions[0]
+    return metric
+
+
+def plain_metric(name: str, sample: Tensor, device: torch.device, form: str) -> MCEKISS:
+    form, width = PLAIN_FORMS[name] if form == "auto" else form, sample.shape[1]
+    metric = MCEKISS.of([Spectra.isotropic(sample[:0].to(device), width, 0)], form)
+    # Far from the origin, q² + g² − 2qg would lose the distance to rounding.
+    reduction = fit_normalization(sample, [(0, width)], device)
+    if "cosine" in (name, form):
+        reduction = Reduction(reduction.blocks, form != "cosine", scale=reduction.scale)
+    metric.reductions[0] = reduction
     return metric
 
 
@@ -62,13 +74,11 @@ def fit_paper_pairs(x: Tensor, positive: Tensor, settings: Settings) -> MCEKISS:
     return metric
 
 
-def _pca(
-    sample: Tensor, rank: int, device: torch.device, blocks: Sequence[Span] | None
-) -> Reduction:
+def _pca(x: Tensor, rank: int, device: torch.device, blocks: Sequence[Span] | None) -> Reduction:
     """Of all the columns, or of the given blocks at unit length."""
-    reduction = fit_normalization(sample, blocks or [(0, sample.shape[1])], device, bool(blocks))
-    if rank < reduction.width or len(sample) <= reduction.width:
-        fit_projection(reduction, sample, rank)
+    reduction = fit_normalization(x, blocks or [(0, x.shape[1])], device, bool(blocks))
+    if rank < reduction.width or len(x) <= reduction.width:
+        fit_projection(reduction, x, rank)
     return reduction
 
 
@@ -79,7 +89,9 @@ def _paper_metric(
     xi, lr = settings.xi or recipe.PAPER_XI, settings.lr or recipe.PAPER_LR
     metric, losses = algorithm_one(covariances, k, batches if k else (), xi, lr, dtype)
     (spectra,) = metric.spectra
-    if not all(p.isfinite().all() for p in (*spectra.parameters(), spectra.factor(False).weights)):
+    if losses and not all(
+        t.isfinite().all() for t in (spectra.basis(), spectra.factor(False).weights)
+    ):
         raise ValueError("the paper's gradient steps diverged: lower lr or xi")
     if settings.form not in ("auto", "indefinite"):
         metric = MCEKISS.of([on_shared_axes(spectra)], settings.form)
@@ -95,17 +107,15 @@ def _from_pairs(survey: Survey, out: Out, settings: Settings) -> MCEKISS:
     x, labels = survey.features[rows].to(survey.device), replace(survey.labels[rows], across=False)
     if settings.negatives is not None and settings.negatives != "all":
         count = settings.negatives * int(labels.partners.sum()) // 2
-        covariances[1] = _random_negatives(x, labels, count, seeded(settings.seed))
+        covariances[1] = _random_negatives(x, labels, count, settings.seed)
     steps = range(recipe.PAPER_STEPS if settings.steps is None else settings.steps)
     draws = (some_rows(labels, recipe.PAPER_BATCH, settings.seed + step) for step in steps)
     return _paper_metric(covariances, ((x[i], labels[i]) for i in draws), settings, x.dtype)
 
 
-def _random_negatives(
-    x: Tensor, labels: PairLabels, count: int, generator: torch.Generator
-) -> Tensor:
+def _random_negatives(x: Tensor, labels: PairLabels, count: int, seed: int) -> Tensor:
     """Σ₀ from `count` random different-person pairs."""
-    ordered, order = labels.ids.sort(stable=True)
+    (ordered, order), generator = labels.ids.sort(stable=True), seeded(seed)
     start = torch.searchsorted(ordered, ordered)
     size = torch.searchsorted(ordered, ordered, right=True) - start
     total = x.new_zeros((x.shape[1], x.shape[1]), dtype=torch.float64)

@@ -12,9 +12,13 @@ from ..core.progress import track
 from ..metric import MCEKISS, FitReport, Reduction
 from . import recipe, steps
 from .closed_form import ClosedForms, Shape, finish
-from .folds import Out, Survey, improves, precision, seeded
+from .folds import Out, Survey, improves, precision
 from .strangers import calibrate_folds
 from .task import Task
+
+_TIE_NOTE = (
+    "They tie with the plain distance, as if they were few or a network was trained on them."
+)
 
 
 class Candidate:
@@ -44,7 +48,7 @@ class Candidate:
         values = steps.corrected(metric, self.closed.floors(self.shape), self.correction)
         return steps.with_values(metric, values)
 
-    def choose_smoothing(self) -> None:
+    def choose_smoothing(self, plain: Tensor) -> None:
         """Change one choice at a time, and only for a gain that stands above the folds' noise."""
         folds = self.folds
 
@@ -67,19 +71,25 @@ class Candidate:
         while self.shape != before:
             before = self.shape
             consider("unit_length", (True, False))
-            consider(
-                "negative_weight", [before.negative_weight * x for x in recipe.NEGATIVE_FACTORS]
-            )
+            gamma = before.negative_weight
+            consider("negative_weight", [gamma * factor for factor in recipe.NEGATIVE_FACTORS])
             if self.settings.floor is None:
                 floors = [before.floor * factor for factor in recipe.FLOOR_FACTORS]
                 consider("floor", [x for x in floors if recipe.LEAST_FLOOR <= x <= most])
-        self.metrics = [self.metric(fold.out) for fold in self.folds]
-        self.scores = precision(self.folds, self.metrics)
+        if folds is not self.folds:
+            folds = self.folds
+            scores.cache_clear()
+        self.tied = bool(abs(scores(self.shape).mean() - plain.mean()) < recipe.TIE)
+        mild = replace(self.shape, negative_weight=recipe.MILDER * self.shape.negative_weight)
+        if self.tied and not improves(scores(self.shape), scores(mild), recipe.CLEAR_EVIDENCE):
+            self.shape = mild
+        self.metrics, self.scores = [self.metric(fold.out) for fold in folds], scores(self.shape)
         self.report.held_out["closed form"] = float(self.scores.mean())
-        judges = f"{len(self.folds)} folds of held-out identities"
-        if len(self.folds) == 1:
-            judges = "the training rows" if self.survey.validation is None else "the validation"
-        self.report.notes.append(f"Chosen on {judges}: {self.shape}.")
+        judges = (
+            f"{len(folds)} folds of held-out identities" if folds[0].out else "the training rows"
+        )
+        judges = "the validation" if self.survey.validation else judges
+        self.report.notes += [f"Chosen on {judges}: {self.shape}.", *[_TIE_NOTE] * self.tied]
 
     def train_eigenvalues(self) -> None:
         count = min(recipe.VALUE_STEPS, self.settings.steps or recipe.VALUE_STEPS)
@@ -99,10 +109,8 @@ class Candidate:
             return
         judges = zip(self.metrics[: recipe.VECTOR_FOLDS], self.folds, strict=False)
         trainers = [self._trainer(metric, fold.out) for metric, fold in judges]
-        limit, rounds = (
-            self.settings.steps or recipe.MOST_VECTOR_STEPS,
-            [(0, self.metrics, self.scores)],
-        )
+        limit = self.settings.steps or recipe.MOST_VECTOR_STEPS
+        rounds = [(0, self.metrics, self.scores)]
         for done in track(range(0, limit, recipe.VECTOR_ROUND), "finding when to stop"):
             count = min(done + recipe.VECTOR_ROUND, limit)
             for trainer in trainers * (count - done):
@@ -132,21 +140,14 @@ class Candidate:
     def beats(self, plain: Tensor) -> bool:
         """Whether to trust this metric over a plain distance with these scores.
 
-        Folds tie when they are tiny, and when a network was trained to tell their people apart. A
-        tie goes to this metric only if there is a shape to learn: people vary in the same few ways.
+        Short of a clear gain, there must be a shape to learn: people vary in the same few ways.
         """
         plain = plain[: len(self.scores)]
         if self.survey.holds_out and improves(self.scores, plain, recipe.CLEAR_EVIDENCE):
             return True
         parts = enumerate(self.closed.reductions)
         uneven = max(self.survey.unevenness(*part) for part in parts) > recipe.UNEVEN
-        gain = float((self.scores - plain).mean())
-        if uneven and abs(gain) < recipe.TIE:
-            self.report.notes.append(
-                "The folds tie with the plain distance, as when they are tiny or a network was "
-                "trained on these people. Σ₁'s shape repeats across them, so the metric is kept."
-            )
-        return uneven and gain > -recipe.TIE
+        return uneven and (self.tied or bool(self.scores.mean() > plain.mean()))
 
     def final(self) -> MCEKISS:
         """Apply the choices to all the training rows."""
@@ -163,8 +164,8 @@ class Candidate:
         return finish(metric)
 
     def _trainer(self, metric: MCEKISS, out: Out) -> steps.EigenvectorTrainer:
-        floors, generator = self.closed.floors(self.shape), seeded(self.settings.seed)
-        return steps.EigenvectorTrainer(metric, floors, self.survey, out, generator)
+        floors = self.closed.floors(self.shape)
+        return steps.EigenvectorTrainer(metric, floors, self.survey, out, self.settings.seed)
 
     def _keeps(self, what: str, count: int, metrics: list[MCEKISS], scores: Tensor) -> bool:
         before = self.scores[: len(scores)]

@@ -7,6 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..core.embedding import row_blocks
+from ..core.tensors import join
 from ..evaluation.ranking import Matches
 from ..metric import MCEKISS, PairLabels, Reduction
 from ..metric.pairs import sample_rows
@@ -82,6 +84,13 @@ class Survey:
         shares = (share for lot, share in enumerate(self.statistics[part]) if lot not in out)
         return Statistics.total(shares).covariances()
 
+    def reduced(self, reductions: Sequence[Reduction]) -> "Survey":
+        blocks = (self.features[rows].to(self.device) for rows in row_blocks(*self.features.shape))
+        held = self.validation
+        held = held and replace(held, features=reduce(reductions, held.features))
+        features = torch.cat([reduce(reductions, block).cpu() for block in blocks])
+        return replace(self, features=features, validation=held)
+
     def training_rows(self, out: Out) -> Tensor:
         return (~torch.isin(self.lots, torch.tensor(out, dtype=torch.long))).nonzero()[:, 0]
 
@@ -115,6 +124,10 @@ class Survey:
         sizes = traces.sum().square() - traces.square().sum()
         spanned = reduction.width if k >= len(self.labels) - 1 else k
         return float(spanned * products / sizes) if sizes > 0 else 1.0
+
+
+def reduce(reductions: Sequence[Reduction], x: Tensor) -> Tensor:
+    return join([reduction(x) for reduction in reductions])
 
 
 def precision(folds: Iterable[Fold], metrics: Iterable[MCEKISS]) -> Tensor:

@@ -11,13 +11,13 @@ from torch import Tensor
 from ..core.devices import CPU, default_device, release_memory
 from ..core.parts import Part
 from ..core.precision import full_precision
+from ..data.rows import Rows, checked_pairs, tensor_rows, working_type
 from ..evaluation.thresholds import check_rate
 from ..metric import MCEKISS
 from . import recipe
 from .baselines import PAPER_METHODS, fit_baseline, fit_paper_pairs
 from .default import fit_default
 from .folds import Fold, some_rows
-from .rows import Rows, checked_pairs, tensor_rows, working_type
 from .task import Task
 
 #: The methods that make choices on held-out identities. The others are in `baselines`.
@@ -32,7 +32,7 @@ def _fitting_mode(device: torch.device) -> Iterator[None]:
     release_memory()
 
 
-def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -> None:
+def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -> Any:
     """Fit the metric, by its own settings and parts. If that fails, it stays as it was."""
     settings, parts, width = metric.settings, metric.parts, rows.like.shape[1]
     if rate is not None:
@@ -49,10 +49,10 @@ def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -
         else:
             raise ValueError(f"{settings.method} chooses nothing, so it has no use for validation")
     identities = len(rows.labels.ids.unique())
-    metric.adopt(fitted, width, rows.notes, rows=len(rows.labels), identities=identities)
+    return metric.adopt(fitted, width, rows.notes, rows=len(rows.labels), identities=identities)
 
 
-def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: Tensor) -> None:
+def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: Tensor) -> Any:
     """The closed form from pairs. The default takes pairs that share a row to show one person."""
     (x, positive), settings = checked_pairs(sides, same), metric.settings
     like = working_type(x, anchor)
@@ -70,7 +70,7 @@ def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: T
             fitted.fit(rows, ids)
         else:
             raise ValueError(f"{settings.method} does not fit from pairs: use another method")
-    metric.adopt(fitted, x.shape[1], ["The closed form, from listed pairs."], rows=len(x))
+    return metric.adopt(fitted, x.shape[1], ["The closed form, from listed pairs."], rows=len(x))
 
 
 def _validation_fold(validation: Any, training: Rows, seed: int) -> Fold:

@@ -15,18 +15,12 @@ from . import recipe
 from .folds import Survey, seeded
 from .task import Task
 
-#: Above so many entries a matrix is rounded, so that a file holds it exactly in less space: to half
-#: precision, and above the second to whole numbers up to `LEVELS`, which take four bits.
-LARGE, HUGE, LEVELS = 1 << 18, 1 << 21, 7
-
 
 def wide_reductions(task: Task, sample: Survey, parts: Sequence[Part]) -> nn.ModuleList:
     """The default's, per part: every dimension that the rows span, up to a cap, and a sketch."""
     rank = recipe.PROJECTION_BUDGET // sum(part.width for part in parts)
     rank = task.settings.pca or min(max(rank, recipe.LEAST_RANK), recipe.MOST_RANK)
-    width = min(
-        max(recipe.SKETCH_BUDGET // len(task.lots), recipe.LEAST_SKETCH), recipe.MOST_SKETCH
-    )
+    width = max(recipe.SKETCH_BUDGET // len(task.lots), recipe.LEAST_SKETCH)
     reductions, x, generator = nn.ModuleList(), sample.features, seeded(task.settings.seed)
     for part in track(parts, "reducing features"):
         widths = [stop - start for start, stop in part.blocks]
@@ -34,8 +28,7 @@ def wide_reductions(task: Task, sample: Survey, parts: Sequence[Part]) -> nn.Mod
         reduction = fit_normalization(x, part.blocks, sample.device, unit_blocks)
         if min(rank, len(x) - 1) < part.width:
             fit_projection(reduction, x, rank)
-            _coarsen(reduction)
-            _add_sketch(reduction, width, generator)
+            _round_and_sketch(reduction, min(width, recipe.MOST_SKETCH, part.width), generator)
         reductions.append(reduction)
     return reductions
 
@@ -68,31 +61,23 @@ def fit_projection(reduction: Reduction, sample: Tensor, rank: int) -> None:
     compact(reduction.basis)
 
 
-def _coarsen(reduction: Reduction) -> None:
-    """Round huge components. Statistics come later, so only the span has to be about right."""
+def _round_and_sketch(reduction: Reduction, width: int, generator: torch.Generator) -> None:
+    """Round huge components, which need only their span to be about right, and sketch the rest."""
     basis = reduction.basis
-    if basis is not None and basis.numel() > HUGE:
-        low, high = basis.aminmax(dim=0)
-        reduction.grain = torch.maximum(high, -low) / LEVELS
-        basis.div_(reduction.grain.clamp_min(1e-30)).round_().add_(0.0)
-
-
-def _add_sketch(reduction: Reduction, width: int, generator: torch.Generator) -> None:
-    """Have the reduction append a sketch of what lies outside its components."""
-    assert reduction.basis is not None
-    signs = torch.randint(2, (reduction.width,), generator=generator) * 2 - 1
-    reduction.signs = signs.to(reduction.basis)
-    factors = reduction.signs if reduction.grain is None else reduction.signs * reduction.grain
-    width = min(reduction.width, width)
-    reduction.leak = compact(
-        torch.cat([sketch(v, factors, width) for v in reduction.basis.split(32)])
-    )
+    assert basis is not None
+    signs = torch.randint(2, (reduction.width,), generator=generator).to(basis) * 2 - 1
+    if basis.numel() > recipe.HUGE:
+        reduction.grain = torch.maximum(basis.amax(0), -basis.amin(0)) / recipe.LEVELS
+        basis.div_(reduction.grain.clamp_min(1e-30)).round_().add_(0.0)  # Adding 0 mends -0.
+    factors = signs if reduction.grain is None else signs * reduction.grain
+    leak = torch.cat([sketch(rows, factors, width) for rows in basis.split(32)])
+    reduction.signs, reduction.leak = signs, compact(leak)
 
 
 def compact(matrix: Tensor) -> Tensor:
     """A large float32 matrix of values near 1 or less, rounded to half precision."""
     matrix = matrix.contiguous()
-    large = matrix.numel() > LARGE and matrix.dtype == torch.float32
+    large = matrix.numel() > recipe.LARGE and matrix.dtype == torch.float32
     return matrix.copy_(matrix.half()) if large else matrix
 
 

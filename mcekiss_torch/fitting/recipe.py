@@ -17,6 +17,9 @@ CHUNK_ROWS = 2048
 PROJECTION_BUDGET, LEAST_RANK, MOST_RANK = 62_000_000, 640, 1024
 #: The sketch's width times the rows, within these widths: fewer rows leave more outside.
 SKETCH_BUDGET, LEAST_SKETCH, MOST_SKETCH = 1_000_000, 64, 768
+#: A matrix of more entries is rounded, so that a file holds it exactly in less space: to half
+#: precision, and above the second to whole numbers up to `LEVELS`, which take four bits.
+LARGE, HUGE, LEVELS = 1 << 18, 1 << 21, 7
 #: The tail's eigenvalues are estimated from so many of the sketch's columns.
 TAIL_COLUMNS = 16
 #: Below this many columns, a block's length may be what tells identities apart.
@@ -30,8 +33,10 @@ LEAST_IDENTITIES = 4
 SOME_EVIDENCE, CLEAR_EVIDENCE = 1.0, 2.0
 #: The plain distances are also compared in one gallery of so many rows, since small folds are easy.
 POOLED_ROWS = 384
-#: If Σ₁'s unevenness is above this, of 1 for a sphere, the learned metric may trail by so much mAP.
-UNEVEN, TIE = 1.25, 0.005
+#: If Σ₁'s unevenness is above this, of 1 for a sphere, a tie within so much mAP goes to the fit.
+UNEVEN, TIE = 1.25, 0.01
+#: In a tie Σ₀ may say little about new people, so γ falls by this factor unless that clearly hurts.
+MILDER = 0.5
 
 # The closed form.
 #: The floor starts at this many mean eigenvalues, times the rank over the rows.
@@ -72,10 +77,11 @@ LEAST_VECTOR_ROWS, LEAST_ROWS_PER_RANK = 1200, 4
 
 # The threshold.
 LEAST_THRESHOLD_IDENTITIES, KNOWN_ROWS = 9, 3072
+#: The near tail of the strangers' distances is this share of them, or at least so many.
+NEAR_SHARE, LEAST_NEAR = 1 / 400, 20
 
 # The baselines. The paper fixes its 40 dimensions, and XQDA's authors the ridge.
 PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.03, 50, 0.1
-PAPER_BATCH = 2048
-XQDA_PCA, XQDA_RIDGE = 2048, 0.001
+PAPER_BATCH, XQDA_PCA, XQDA_RIDGE = 2048, 2048, 0.001
 #: A plain distance that wins can be trained further: along all columns, or so many of wide rows.
 PLAIN_RANK = 32

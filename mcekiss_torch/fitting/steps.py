@@ -11,12 +11,13 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.func import functional_call
+from torch.nn import Parameter
 
 from ..core.precision import inner
 from ..metric import MCEKISS, MCELoss
 from ..metric.pairs import sample_rows
 from . import recipe
-from .folds import Fold, Out, Survey
+from .folds import Fold, Out, Survey, seeded
 
 #: Values for a metric's parameters, by their names.
 Values = dict[str, Tensor]
@@ -24,9 +25,7 @@ Values = dict[str, Tensor]
 
 def with_values(metric: MCEKISS, values: Values) -> MCEKISS:
     """A copy that has these parameters, and shares the others."""
-    memo = {
-        id(p): torch.nn.Parameter(values.get(n, p), False) for n, p in metric.named_parameters()
-    }
+    memo = {id(p): Parameter(values.get(name, p), False) for name, p in metric.named_parameters()}
     return copy.deepcopy(metric, memo)
 
 
@@ -81,14 +80,9 @@ class EigenvectorTrainer:
     """
 
     def __init__(
-        self,
-        metric: MCEKISS,
-        floors: Sequence[float],
-        survey: Survey,
-        out: Out,
-        generator: torch.Generator,
+        self, metric: MCEKISS, floors: Sequence[float], survey: Survey, out: Out, seed: int
     ) -> None:
-        self._metric, self._survey, self._generator = metric, survey, generator
+        self._metric, self._survey, self._generator = metric, survey, seeded(seed)
         self._rows = survey.training_rows(out)
         self._labels = survey.labels[self._rows]
         self._frames, noise = [], []

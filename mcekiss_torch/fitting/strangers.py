@@ -15,43 +15,34 @@ from .folds import Fold, Out, Survey, some_rows
 
 #: Fits a metric without the given lots.
 Learner = Callable[[Out], MCEKISS]
+#: A gain and a shift.
+Line = tuple[float, float]
 
 
 def calibrate_folds(
-    survey: Survey,
-    rate: float | None,
-    learn: Learner,
-    metrics: Sequence[MCEKISS] = (),
-    trend: bool = True,
+    survey: Survey, rate: float | None, learn: Learner, metrics: Sequence[MCEKISS] = ()
 ) -> Calibration | None:
-    """Calibrate on the first folds' `metrics`, or else on every fold with what `learn` gives.
-
-    A metric from more identities keeps strangers further off than a fold's does. With `trend`, that
-    is measured and continued to all the identities.
-    """
+    """Calibrate on the first folds' `metrics`, or else on every fold with what `learn` gives."""
     few = len(survey.labels.paired_identities()) < recipe.LEAST_THRESHOLD_IDENTITIES
     if rate is None or (few and survey.validation is None):
         return None
-    gain, shift = _trend(survey, learn) if trend and survey.validation is None else (1.0, 0.0)
+    refits = survey.statistics and not survey.validation
+    line = _trend(survey, learn) if refits else (1.0, 0.0)
     measured = [
-        _strangers(survey, fold, metrics[i] if metrics else learn(fold.out), gain, shift)
+        _strangers(survey, fold, metrics[i] if metrics else learn(fold.out), line)
         for i, fold in enumerate(itertools.islice(survey.folds(), len(metrics) or None))
     ]
-    result = calibrate((kinds[0] for kinds in measured), rate)
-    if len(measured[0]) == 1:
-        return result
-    return replace(result, cross_camera=calibrate((kinds[1] for kinds in measured), rate))
+    anywhere, *across = (calibrate(kind, rate) for kind in zip(*measured, strict=True))
+    return replace(anywhere, cross_camera=across[0] if across else None)
 
 
-def _strangers(
-    survey: Survey, fold: Fold, metric: MCEKISS, gain: float, shift: float
-) -> list[Strangers]:
+def _strangers(survey: Survey, fold: Fold, metric: MCEKISS, line: Line) -> list[Strangers]:
     """Searches among all cameras and, if there are just two, from one to the other."""
     rows = survey.training_rows(fold.out)
     rows = rows[some_rows(survey.labels[rows], recipe.KNOWN_ROWS, seed=0)]
     labels, known, held = fold.labels, survey.labels[rows], metric.embed(fold.features)
-    among = gain * held.distances(held).cpu() + shift
-    blocks = (metric.embed(survey.features[block]) for block in rows.split(512))
+    among = line[0] * held.distances(held).cpu() + line[1]
+    blocks = (metric.embed(survey.features[block]) for block in rows.split(recipe.CHUNK_ROWS // 4))
     towards = torch.cat([held.distances(block).cpu() for block in blocks], 1)
     return [
         Strangers(
@@ -64,7 +55,7 @@ def _strangers(
     ]
 
 
-def _trend(survey: Survey, learn: Learner) -> tuple[float, float]:
+def _trend(survey: Survey, learn: Learner) -> Line:
     """The linear map that takes a fold's distances between strangers to the full fit's.
 
     The same strangers are measured with one lot and with two lots left out of the fit. Their
@@ -77,7 +68,10 @@ def _trend(survey: Survey, learn: Learner) -> tuple[float, float]:
             distances.append(learn(out)(fold.features)[fold.masks[1]].cpu())
     pooled = [torch.cat(distances) for distances in found]
     count = len(pooled[0])
-    ranks = [min(max(count // 400, 20), count // 4 + 1), count // 2 + 1]
+    ranks = [
+        min(max(int(count * recipe.NEAR_SHARE), recipe.LEAST_NEAR), count // 4 + 1),
+        count // 2 + 1,
+    ]
     (near, middle), (near_before, middle_before) = (
         [float(distances.kthvalue(rank).values) for rank in ranks] for distances in pooled
     )

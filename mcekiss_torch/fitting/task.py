@@ -10,12 +10,11 @@ from torch import Tensor
 from ..core.parts import consecutive
 from ..core.processes import add_up, place
 from ..core.progress import track
-from ..core.tensors import join
+from ..data.rows import Rows
 from ..metric import Reduction, Settings
 from ..metric.statistics import PairWeights, Statistics
 from . import recipe
-from .folds import Fold, Survey, seeded, some_rows
-from .rows import Rows
+from .folds import Fold, Survey, reduce, seeded, some_rows
 
 
 class Task:
@@ -47,7 +46,7 @@ class Task:
         return Survey(x, rows.labels[wanted], self.lots[wanted], rows.like.device, self.validation)
 
     def survey(
-        self, reductions: Sequence[Reduction], balanced: bool, across: bool = True
+        self, sample: Survey, reductions: Sequence[Reduction], balanced: bool, across: bool = True
     ) -> Survey:
         """Each process reduces its own rows. Only sums and the kept rows pass between them."""
         rows, device = self.rows, self.rows.like.device
@@ -71,7 +70,7 @@ class Task:
         for wave in ((waves == number).nonzero()[:, 0] for number in waves.unique()):
             weights, lots = PairWeights.of(labels[wave], balanced), self.lots[wave]
             sums = rows.like.new_zeros((len(weights.classes), kept.shape[1]))
-            for places, x in _reduced(rows, wave, reductions):
+            for places, x in self._reduced(wave, sample, reductions):
                 for share, block, own in shares(x, lots[places]):
                     share.add_rows(block, labels[wave[places[own]]], weights.counts[places[own]])
                     share.add_pairs(block, weights.rows[places[own]])
@@ -85,23 +84,29 @@ class Task:
             if place(rows.distributed)[0] == 0:
                 for share, block, own in shares(sums, class_lots):
                     share.add_pairs(block, weights.classes[own])
+            del sums
         for values in [kept, *(field for part in statistics for share in part for field in share)]:
             if not add_up(values, rows.distributed).sum().isfinite():
                 raise ValueError("the training features hold NaN, or values too large to square")
         for part in statistics:  # Summed, they need no more precision than the features have.
             part[:] = [Statistics(*(field.to(kept.dtype) for field in share)) for share in part]
-        held = self.validation
-        held = held and replace(held, features=join([r(held.features) for r in reductions]))
-        return Survey(kept, rows.labels[self.kept], self.lots[self.kept], device, held, statistics)
+        labels, lots = rows.labels[self.kept], self.lots[self.kept]
+        return Survey(kept, labels, lots, device, sample.validation, statistics)
 
-
-def _reduced(rows: Rows, wanted: Tensor, maps: Sequence[Reduction]) -> Iterator[Sequence[Tensor]]:
-    """Places in `wanted` and reduced rows, in chunks large enough to multiply quickly."""
-    chunk: list[tuple[Tensor, Tensor]] = []
-    for places, x in track(rows.read(wanted), "summing statistics"):
-        if sum(len(done) for done, _ in chunk) >= recipe.CHUNK_ROWS:
+    def _reduced(
+        self, wanted: Tensor, sample: Survey, reductions: Sequence[Reduction]
+    ) -> Iterator[Sequence[Tensor]]:
+        """Places in `wanted` and reduced rows, in chunks large enough to multiply quickly."""
+        sampled, rows = self.kept[self.sampled], self.rows
+        known = torch.isin(wanted, sampled) & rows.in_order
+        if known.any() and place(rows.distributed)[0] == 0:
+            x = sample.features[torch.isin(sampled, wanted)].to(sample.device)
+            yield known.nonzero()[:, 0], x
+        chunk, others = [], (~known).nonzero()[:, 0]
+        for places, x in track(rows.read(wanted[others]), "summing statistics"):
+            chunk.append((others[places], reduce(reductions, x)))
+            if sum(len(done) for done, _ in chunk) >= recipe.CHUNK_ROWS:
+                yield [torch.cat(column) for column in zip(*chunk, strict=True)]
+                chunk = []
+        if chunk:
             yield [torch.cat(column) for column in zip(*chunk, strict=True)]
-            chunk = []
-        chunk.append((places, join([reduce(x) for reduce in maps])))
-    if chunk:
-        yield [torch.cat(column) for column in zip(*chunk, strict=True)]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from .spectra import Factor
 
 def embed(x: Tensor, parts: Sequence[tuple[Reduction, Factor]], form: str) -> Embedding:
     """Reduce and project each part of the rows (N, D), then apply the form."""
-    vectors = join([factor.project(reduce(x)) for reduce, factor in parts])
+    with full_precision(x.device):
+        vectors = join([factor.project(reduce(x)) for reduce, factor in parts])
     weights = torch.cat([factor.weights for _, factor in parts]).to(vectors.dtype)
     if form == "indefinite":
         return Embedding(vectors, weights)
@@ -33,23 +35,6 @@ def accept(features: Matrix, width: int, like: Tensor) -> Tensor:
     return x.to(like.device, torch.promote_types(x.dtype, like.dtype))
 
 
-class FrozenPart(nn.Module):
-    axes: Tensor
-    weights: Tensor
-    lengths: Tensor | None
-
-    def __init__(self, reduction: Reduction, factor: Factor) -> None:
-        super().__init__()
-        # This copy shares the large buffers, but moves between devices on its own.
-        self.reduction = copy.deepcopy(reduction, {id(b): b for b in reduction.buffers()})
-        self.remainder = factor.remainder
-        for name in ("axes", "weights", "lengths"):
-            self.register_buffer(name, getattr(factor, name))
-
-    def factor(self) -> Factor:
-        return Factor(self.axes, self.weights, self.lengths, self.remainder)
-
-
 class FrozenMetric(nn.Module):
     """`MCEKISS.freeze()`: features (N, D) -> query vectors and gallery vectors, both (N, R + 1).
 
@@ -59,15 +44,22 @@ class FrozenMetric(nn.Module):
 
     def __init__(self, parts: Sequence[tuple[Reduction, Factor]], form: str, width: int) -> None:
         super().__init__()
-        self._parts = [FrozenPart(*part) for part in parts]
-        self.parts, self.form, self.width = nn.ModuleList(self._parts), form, width
+        self.form, self.width = form, width
+        self.parts: Any = nn.ModuleList()
+        for reduction, factor in parts:
+            # This copy shares the large buffers, but moves between devices on its own.
+            part: Any = copy.deepcopy(reduction, {id(b): b for b in reduction.buffers()})
+            for name in ("axes", "weights", "lengths"):
+                part.register_buffer(name, getattr(factor, name))
+            part.remainder = factor.remainder
+            self.parts.append(part)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         z = self._embed(features)
         return z.query_vectors(), z.gallery_vectors()
 
     def embed(self, features: Matrix) -> Embedding:
-        return self._embed(accept(features, self.width, self._parts[0].weights))
+        return self._embed(accept(features, self.width, next(self.buffers())))
 
     def query_vectors(self, features: Matrix) -> Tensor:
         return self.embed(features).query_vectors()
@@ -76,5 +68,5 @@ class FrozenMetric(nn.Module):
         return self.embed(features).gallery_vectors()
 
     def _embed(self, x: Tensor) -> Embedding:
-        with full_precision(x.device):
-            return embed(x, [(part.reduction, part.factor()) for part in self._parts], self.form)
+        parts = [(p, Factor(p.axes, p.weights, p.lengths, p.remainder)) for p in self.parts]
+        return embed(x, parts, self.form)

@@ -87,21 +87,16 @@ class MCELoss(nn.Module):
         """
         labels, ref_labels = self._as_tensors(labels, ref_labels, junk=True)
         (cameras,) = self._as_tensors(cameras, junk=False)
-        _check(embeddings, labels, "embeddings")
-        if ref_emb is not None:
-            _check(ref_emb, ref_labels, "ref_emb")
-        if cameras is not None:
-            _check(embeddings, cameras, "embeddings")
+        for rows, column in ((embeddings, labels), (embeddings, cameras), (ref_emb, ref_labels)):
+            if rows is not None:
+                _check(rows, column, "embeddings" if rows is embeddings else "ref_emb")
         if ref_emb is embeddings and (ref_labels is None or ref_labels is labels):
             ref_emb = None
-        if indices_tuple is None and (
-            labels is None or (ref_emb is not None and ref_labels is None)
-        ):
+        unlabelled = labels is None or (ref_emb is not None and ref_labels is None)
+        if unlabelled and indices_tuple is None:
             raise ValueError("expected labels (and ref_labels with ref_emb), or indices_tuple")
-        if cameras is not None and (ref_emb is not None or indices_tuple is not None):
-            raise ValueError("cameras cannot be combined with ref_emb or indices_tuple")
-        if self.distributed and (ref_emb is not None or indices_tuple is not None):
-            raise ValueError("distributed=True takes neither ref_emb nor indices_tuple")
+        if (cameras is not None or self.distributed) and (ref_emb is not None or indices_tuple):
+            raise ValueError("cameras and distributed=True take neither ref_emb nor indices_tuple")
 
         device = embeddings.device
         with no_autocast(device):
@@ -132,9 +127,7 @@ class MCELoss(nn.Module):
         if all(isinstance(column, Tensor) for column in given):
             return columns
         if self.distributed:
-            raise ValueError(
-                "distributed=True needs labels as tensors, numbered alike on all ranks"
-            )
+            raise ValueError("distributed=True needs tensor labels, numbered alike on all ranks")
         codes = iter(encode(*given, junk=junk))
         return [None if column is None else next(codes) for column in columns]
 
@@ -177,10 +170,8 @@ def _check(embeddings: Tensor, labels: Tensor | None, name: str) -> None:
     if embeddings.ndim != 2:
         raise ValueError(f"expected {name} of shape (N, D), got {tuple(embeddings.shape)}")
     if labels is not None and labels.shape != embeddings.shape[:1]:
-        raise ValueError(
-            f"expected one label per row of {name} {tuple(embeddings.shape)}, "
-            f"got {tuple(labels.shape)}"
-        )
+        shapes = f"{tuple(embeddings.shape)}, got {tuple(labels.shape)}"
+        raise ValueError(f"expected one label per row of {name} {shapes}")
 
 
 def _listed_pairs(
@@ -195,9 +186,7 @@ def _listed_pairs(
     if len(indices) == 2 and all(mask.dtype == torch.bool for mask in indices):
         return named & indices[0].to(named.device), named & indices[1].to(named.device)
     if len(indices) not in (3, 4):
-        raise ValueError(
-            f"expected indices (a, p, n) or (a1, p, a2, n), got {len(indices)} tensors"
-        )
+        raise ValueError(f"expected indices (a, p, n) or (a1, p, a2, n), got {len(indices)}")
     lists = (indices[0], indices[1]), (indices[0] if len(indices) == 3 else indices[2], indices[-1])
     blank = torch.zeros_like(named)
     positive, negative = (

@@ -101,11 +101,11 @@ class MCEKISS(nn.Module):
         `false_accept_rate` also sets `calibration`. With `distributed`, every process calls this
         with its own rows, and all end with the same metric.
         """
-        from ..fitting import methods, rows
+        from ..data.rows import tensor_rows
+        from ..fitting.methods import fit_rows
 
-        found = rows.tensor_rows(features, (ids, cameras, groups), self._anchor, distributed)
-        methods.fit_rows(self, found, validation, false_accept_rate)
-        return self
+        rows = tensor_rows(features, (ids, cameras, groups), self._anchor, distributed)
+        return fit_rows(self, rows, validation, false_accept_rate)
 
     def fit_batches(
         self,
@@ -122,24 +122,22 @@ class MCEKISS(nn.Module):
         from ..data.batches import batch_rows
         from ..fitting.methods import fit_rows
 
-        fit_rows(
-            self, batch_rows(batches, self._anchor, distributed), validation, false_accept_rate
-        )
-        return self
+        rows = batch_rows(batches, self._anchor, distributed)
+        return fit_rows(self, rows, validation, false_accept_rate)
 
     def fit_pairs(self, first: Matrix, second: Matrix, same: Labels) -> Self:
         """Fit the closed form on pairs of rows (N, D); `same` (N,) marks those of one person."""
         from ..fitting.methods import fit_listed_pairs
 
-        fit_listed_pairs(self, (first, second), same, self._anchor)
-        return self
+        return fit_listed_pairs(self, (first, second), same, self._anchor)
 
-    def adopt(self, fitted: Any, width: int, notes: Sequence[str], **counts: int) -> None:
+    def adopt(self, fitted: Any, width: int, notes: Sequence[str], **counts: int) -> Self:
         """Take over a fitted metric's modules and findings. The settings stay."""
         for name in ("reductions", "spectra", "form", "calibration", "_anchor"):
             setattr(self, name, getattr(fitted, name))
         self.width, notes = width, [*notes, *fitted.report.notes]
         self.report = replace(fitted.report, method=self.settings.method, notes=notes, **counts)
+        return self
 
     def forward(self, query: Matrix, gallery: Matrix | None = None) -> Tensor:
         """Squared distances (Q, G); smaller is closer. The indefinite form's can be negative."""
@@ -210,8 +208,7 @@ class MCEKISS(nn.Module):
         factors = self._factors()
         rows = [accept(side, self.width or 0, self._anchor) for side in sides]
         dtype = torch.promote_types(rows[0].dtype, rows[-1].dtype)
-        with full_precision(self._anchor.device):
-            return [embed(x.to(dtype), factors, self.form) for x in rows]
+        return [embed(x.to(dtype), factors, self.form) for x in rows]
 
     def _start_fresh(self, width: int) -> None:
         parts = self.parts or (Part("all", ((0, width),)),)
@@ -237,9 +234,7 @@ class MCEKISS(nn.Module):
             self._anchor = self._anchor.double()
 
         def blanks(start: str) -> dict[str, Any]:
-            return {
-                name: self._anchor.new_empty(x.shape) for name, x in _below(start, tensors).items()
-            }
+            return {k: self._anchor.new_empty(x.shape) for k, x in _below(start, tensors).items()}
 
         state = version1.upgraded(state)
         self.reductions = nn.ModuleList(

@@ -26,10 +26,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, allowed in (("method", METHODS), ("form", ("auto", *FORMS))):
-            if getattr(self, name) not in allowed:
-                raise ValueError(
-                    f"unknown {name} {getattr(self, name)!r}: expected {', '.join(allowed)}"
-                )
+            if (value := getattr(self, name)) not in allowed:
+                raise ValueError(f"unknown {name} {value!r}: expected {', '.join(allowed)}")
         for name in ("pca", "floor", "rank", "xi", "lr"):
             value = getattr(self, name)
             if value is not None and not 0 < value < float("inf"):
@@ -67,9 +65,7 @@ class FitReport:
     notes: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
-        data = f"{self.rows:,} rows" + (
-            f" of {self.identities:,} identities" * bool(self.identities)
-        )
+        data = f"{self.rows:,} rows" + f" of {self.identities:,} identities" * (self.identities > 0)
         parts = f"{len(self.ranks)} part(s) of up to {max(self.ranks):,} dimensions"
         return [f"{self.method}, {self.form} form, from {data}; {parts}.", *self.notes]
 

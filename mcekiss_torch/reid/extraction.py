@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.devices import CPU, Device, pick_device
+from ..core.devices import CPU, Device, default_device, pick_device
 from ..core.pixels import Size
 from ..core.progress import track
 from ..data.images import ImageLike, as_batch, stream_images
 from ..descriptors import Descriptor
 
 
+@default_device(CPU)
 def extract(images: Any, descriptor: Descriptor, device: Device = None) -> Tensor:
     """Features (N, D) of paths, PIL images or tensors, on the CPU whichever device computes them.
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.devices import CPU, home
+from ..core.devices import CPU, default_device, home
 from ..core.embedding import Embedding, row_blocks
 from ..core.files import PathLike, write_files
 from ..core.labels import Labels, as_text, check_length, is_junk
@@ -91,6 +91,7 @@ class Gallery:
         return f"Gallery({len(self):,} images)"
 
     @torch.no_grad()
+    @default_device(CPU)
     def add(self, images: Any, ids: Labels | None = None) -> Self:
         """Enrol paths, PIL images or tensors, or a folder or CSV of them.
 
@@ -235,6 +236,7 @@ class Gallery:
         self._digests, self._size = np.concatenate([self._digests, prints]), None
 
     @torch.no_grad()
+    @default_device(CPU)
     def _embed(self, images: Any) -> tuple[Embedding, list[int]]:
         descriptor = self.model.image_descriptor()
         pixels = load_images(images, descriptor.size)

@@ -84,6 +84,7 @@ class ReIDModel:
         return self.descriptor
 
     @torch.no_grad()
+    @default_device(CPU)
     def embed(self, images: Any) -> Embedding:
         """Paths, PIL images or tensors, projected batch by batch."""
         descriptor, metric, items = self.image_descriptor(), self.metric.freeze(), as_batch(images)
@@ -104,7 +105,10 @@ class ReIDModel:
         """Equal for models that give equal vectors."""
         tensors = {k: v for k, v in self.metric.state_dict().items() if k != "_extra_state"}
         return storage.fingerprint(
-            {f"{self._descriptor_header()} {self.metric.form}": torch.empty(0, device=CPU), **tensors}
+            {
+                f"{self._descriptor_header()} {self.metric.form}": torch.empty(0, device=CPU),
+                **tensors,
+            }
         )
 
     def to_bytes(self) -> bytes:

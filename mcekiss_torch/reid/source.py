@@ -13,8 +13,8 @@ from ..core.processes import add_up, fail_together, gather_objects, place
 from ..core.progress import track
 from ..data.dataset import ReIDData
 from ..data.images import digests, stream_images
+from ..data.rows import Rows
 from ..descriptors import Descriptor
-from ..fitting.rows import Rows
 from .extraction import collect, on_device
 
 #: Decoded images and features are kept on the CPU if they fit in so many bytes, else made again.

@@ -33,6 +33,8 @@ class Rows:
     like: Tensor
     distributed: bool
     notes: Sequence[str]
+    #: Whether a number names the same row in every pass, and not just one with the same labels.
+    in_order: bool = True
 
     @classmethod
     @default_device(CPU)
