@@ -13,8 +13,8 @@ Span = tuple[int, int]
 class Part:
     """Columns that get a metric of their own. Parts may overlap.
 
-    Each block is a span of columns `(start, stop)` that is centred and scaled to unit length on
-    its own, so that every block has the same say.
+    Each block is a span of columns `(start, stop)`. If there are several, each is centred and
+    scaled to unit length on its own, so that all have the same say.
     """
 
     name: str

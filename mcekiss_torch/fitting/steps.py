@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn import Parameter
 
+from ..core.devices import release_memory
 from ..core.precision import inner
 from ..metric import MCEKISS, MCELoss
 from ..metric.pairs import sample_rows
@@ -84,6 +85,7 @@ class EigenvectorTrainer:
     ) -> None:
         self._metric, self._survey, self._generator = metric, survey, seeded(seed)
         self._rows = survey.training_rows(out)
+        release_memory()
         self._labels = survey.labels[self._rows]
         self._frames, noise = [], []
         for spectra, floor in zip(metric.spectra, floors, strict=True):
@@ -105,6 +107,7 @@ class EigenvectorTrainer:
 
     def metric(self) -> MCEKISS:
         """Its eigenvectors are no longer orthonormal; `diagonalized` mends that."""
+        release_memory()
         return with_values(self._metric, self._moved(self._averages))
 
     def _moved(self, maps: Sequence[Tensor]) -> Values:

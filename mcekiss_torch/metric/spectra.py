@@ -112,6 +112,9 @@ class Spectra(nn.Module):
             self._remembered = known
         return known[2]
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_remembered": None}
+
     def extra_repr(self) -> str:
         count, width, rank = self.eigenvectors.shape
         return f"width={width}, rank={rank}, shared={count == 1}, tail={self.log_tail is not None}"
