@@ -225,6 +225,14 @@ def test_fit_pairs(width):
         MCEKISS().fit_pairs(first, second, [True] * 120)
 
 
+def test_fit_pairs_takes_the_covariances_of_the_listed_pairs():
+    x, _, _ = people(60, 2, dtype=torch.float64)
+    first, second = torch.cat([x[::2], x[:40:2]]), torch.cat([x[1::2], x[41:81:2]])
+    (spectra,) = MCEKISS(floor=1e-7).fit_pairs(first, second, torch.arange(80) < 60).spectra
+    for found, d in zip(spectra.eigenvalues(), (first - second).split(60), strict=True):
+        assert torch.allclose(found, torch.linalg.eigvalsh(d.T @ d / len(d)).flip(0), atol=1e-4)
+
+
 def test_reduced_matmul_precision_does_not_reach_the_fit():
     x, ids, _ = people(width=300)
     expected = MCEKISS().fit(x, ids)

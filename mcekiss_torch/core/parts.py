@@ -34,6 +34,11 @@ def consecutive(widths: Iterable[int]) -> tuple[Span, ...]:
     return tuple(zip(edges[:-1], edges[1:], strict=True))
 
 
+def whole(width: int) -> tuple[Part, ...]:
+    """All the columns as one part."""
+    return (Part("all", ((0, width),)),)
+
+
 def as_parts(parts: Iterable[Any]) -> tuple[Part, ...]:
     """Accept, for each part, a `Part`, a `slice`, a `range` or a `(start, stop)` pair."""
     result = tuple(_as_part(part, f"part {i}") for i, part in enumerate(parts))

@@ -1,7 +1,7 @@
 """Sharing work between the processes of a `torch.distributed` job. Nothing here runs unasked."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -69,17 +69,27 @@ def add_up(values: Tensor, distributed: bool = True) -> Tensor:
     return values
 
 
+def assemble(pieces: Iterable[tuple[Tensor, Tensor]], blank: Tensor, distributed: bool) -> Tensor:
+    """Fill a matrix of zeros with every process's pieces: their row numbers, and their rows."""
+    with fail_together(distributed):
+        for places, rows in pieces:
+            blank[places] = rows.detach().to(blank)
+    return add_up(blank, distributed)
+
+
 @contextmanager
 def fail_together(distributed: bool = True) -> Iterator[None]:
-    """Raise a process's bad input on all of them, so that none is left waiting."""
+    """Raise every process's bad input on all of them, so that none is left waiting."""
+    own = None
     try:
         yield
     except (ValueError, OSError) as error:
-        gather_objects(error, distributed)
-        raise
-    for rank, theirs in enumerate(gather_objects(None, distributed)):
-        if theirs is not None:
-            raise ValueError(f"on rank {rank}: {theirs}")
+        if place(distributed)[1] == 1:
+            raise
+        own = error
+    errors = enumerate(gather_objects(own, distributed))
+    if causes := [f"on rank {rank}: {error}" for rank, error in errors if error is not None]:
+        raise ValueError("; ".join(causes)) from own
 
 
 def gather_rows(rows: Tensor, distributed: bool = True) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..core.devices import CPU, default_device
 from ..core.embedding import row_blocks
 from ..core.labels import JUNK, Labels, as_text, check_length, encode
-from ..core.processes import add_up, fail_together, gather_objects, on_first, place
+from ..core.processes import assemble, fail_together, gather_objects, on_first, place
 from ..core.tensors import Matrix, as_matrix, check_finite
 from ..metric.pairs import PairLabels
 
@@ -75,10 +75,9 @@ class Rows:
 
     def take(self, wanted: Tensor) -> Tensor:
         """The wanted rows of all processes, on the CPU."""
-        result = torch.zeros((len(wanted), self.like.shape[1]), dtype=self.like.dtype)
-        for places, x in self.read(wanted):
-            result[places] = x.cpu()
-        check_finite(add_up(result, self.distributed), "sampled features")
+        blank = torch.zeros((len(wanted), self.like.shape[1]), dtype=self.like.dtype)
+        result = assemble(self.reader(self.numbers[wanted]), blank, self.distributed)
+        check_finite(result, "sampled features")
         return result
 
     def once(self, work: Callable[[], Result]) -> Result:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.devices import CPU, Device, default_device, pick_device
+from ..core.devices import CPU, Device, default_device, pick_device, release_memory
 from ..core.files import PathLike
 from ..core.labels import name_some
 from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
@@ -207,6 +207,7 @@ class _Run:
         metrics = [MCEKISS(parts=parts, **options) for options in self.options.values()]
         for metric in metrics:
             fit_rows(metric, training, None, rate)
+        release_memory()
         return metrics
 
 

@@ -63,17 +63,6 @@ def plain_metric(name: str, sample: Tensor, device: torch.device, form: str) -> 
     return metric
 
 
-def fit_paper_pairs(x: Tensor, positive: Tensor, settings: Settings) -> MCEKISS:
-    """`kiss`, or `mce-paper` without its steps, from all the first rows and then the second."""
-    sample = torch.randperm(len(x), generator=seeded(settings.seed))[: recipe.SAMPLE_ROWS]
-    reduction = _pca(x[sample], settings.pca or recipe.PAPER_PCA, x.device, None)
-    first, second = torch.cat([reduction(block) for block in x.split(recipe.CHUNK_ROWS)]).chunk(2)
-    covariances = torch.stack([second_moment((first - second)[k]) for k in (positive, ~positive)])
-    metric = _paper_metric(covariances, (), settings, x.dtype)
-    metric.reductions[0] = reduction
-    return metric
-
-
 def _pca(x: Tensor, rank: int, device: torch.device, blocks: Sequence[Span] | None) -> Reduction:
     """Of all the columns, or of the given blocks at unit length."""
     reduction = fit_normalization(x, blocks or [(0, x.shape[1])], device, bool(blocks))
@@ -82,7 +71,7 @@ def _pca(x: Tensor, rank: int, device: torch.device, blocks: Sequence[Span] | No
     return reduction
 
 
-def _paper_metric(
+def paper_metric(
     covariances: Tensor, batches: Iterable[Batch], settings: Settings, dtype: torch.dtype
 ) -> MCEKISS:
     k = None if settings.method == "kiss" else settings.rank or recipe.PAPER_RANK
@@ -110,7 +99,7 @@ def _from_pairs(survey: Survey, out: Out, settings: Settings) -> MCEKISS:
         covariances[1] = _random_negatives(x, labels, count, settings.seed)
     steps = range(recipe.PAPER_STEPS if settings.steps is None else settings.steps)
     draws = (some_rows(labels, recipe.PAPER_BATCH, settings.seed + step) for step in steps)
-    return _paper_metric(covariances, ((x[i], labels[i]) for i in draws), settings, x.dtype)
+    return paper_metric(covariances, ((x[i], labels[i]) for i in draws), settings, x.dtype)
 
 
 def _random_negatives(x: Tensor, labels: PairLabels, count: int, seed: int) -> Tensor:
@@ -133,7 +122,7 @@ def _xqda(survey: Survey, out: Out, form: str, blocks: int) -> MCEKISS:
     # λ is the published one for blocks of unit length, and follows the scale of any others.
     ridge = recipe.XQDA_RIDGE * float(x.square().sum(1).mean()) / blocks
     values, vectors = diagonalize(survey.covariances(0, out), x.dtype)
-    values = torch.stack([values[0] + ridge, values[1].clamp_min(1e-3 * ridge)])
+    values = torch.stack([values[0] + ridge, values[1].clamp_min(recipe.XQDA_LEAST * ridge)])
     metric = finish(MCEKISS.of([Spectra(vectors, values.log(), joint_axes=x.shape[1])], "psd"))
     metric.form = "psd" if form == "auto" else form
     return metric

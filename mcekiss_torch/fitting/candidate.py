@@ -29,7 +29,8 @@ class Candidate:
 
     def __init__(self, task: Task, survey: Survey, reductions: Sequence[Reduction]) -> None:
         self.task, self.settings, self.survey = task, task.settings, survey
-        self.folds, self.closed = list(survey.folds(task.sampled)), ClosedForms(survey, reductions)
+        self.folds = list(survey.folds(task.sampled))
+        self.closed = ClosedForms(survey.covariances, reductions, survey.features.dtype)
         self.form = "indefinite" if self.settings.form == "auto" else self.settings.form
         self.report = FitReport(self.settings.method, ranks=[r.rank for r in reductions])
         self.correction: Tensor | None = None

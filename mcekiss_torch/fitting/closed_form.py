@@ -1,17 +1,18 @@
 """The default's smoothing: M = (Σ₁ + βI)⁻¹ − γ (Σ₀ + βI)⁻¹, with one floor β under both spectra."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from ..metric import MCEKISS, Reduction, Spectra
 from ..metric.spectra import diagonalize
-from .folds import Out, Survey
+from . import recipe
+from .folds import Out
 from .pca import compact
 
-#: The psd forms leave out the axes that weigh less than this, of 1.
-NO_WEIGHT = 1e-5
+#: Σ₁ and Σ₀ (2, K, K) of a part, without some lots.
+Covariances = Callable[[int, Out], Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class Shape:
 class ClosedForms:
     """Metrics on reduced rows, of any shape and without any lots. Each is diagonalised once."""
 
-    def __init__(self, survey: Survey, reductions: Sequence[Reduction]) -> None:
-        self._survey, self.reductions = survey, reductions
+    def __init__(self, moments: Covariances, reductions: Sequence[Reduction], kind: dtype) -> None:
+        self._covariances, self.reductions, self._dtype = moments, reductions, kind
         self._known: dict[Out, list[tuple[Tensor, Tensor, Tensor]]] = {}
         # One unit for all folds keeps their distances on the final metric's scale.
         self._units = [
-            max(float(values[1].mean()), float(values[0].mean()) / 100) or 1.0
+            max(float(values[1].mean()), recipe.LEAST_UNIT * float(values[0].mean())) or 1.0
             for values, _, _ in self._diagonal(())
         ]
 
@@ -70,9 +71,9 @@ class ClosedForms:
         """Per part: eigenvalues, eigenvectors, and the mean eigenvalue outside the components."""
         if out in self._known:
             return self._known[out]
-        parts, dtype = [], self._survey.features.dtype
+        parts, dtype = [], self._dtype
         for part, reduction in enumerate(self.reductions):
-            covariances, k = self._survey.covariances(part, out), reduction.rank
+            covariances, k = self._covariances(part, out), reduction.rank
             sketched = covariances.diagonal(0, 1, 2)[:, k:].mean(1).clamp_min(0)
             tail = sketched * reduction.sketch_width / max(reduction.width - k, 1)
             parts.append((*diagonalize(covariances[:, :k, :k], dtype), tail.to(dtype)))
@@ -87,5 +88,5 @@ def finish(metric: MCEKISS) -> MCEKISS:
         spectra.orthonormalize = True
         if metric.form != "indefinite":
             weights = spectra.factor(False, narrow=True).weights[: spectra.joint_axes]
-            spectra.joint_axes = max(int((weights > NO_WEIGHT).sum()), 1)
+            spectra.joint_axes = max(int((weights > recipe.NO_WEIGHT).sum()), 1)
     return metric.requires_grad_()

@@ -139,4 +139,4 @@ def improves(new: Tensor, old: Tensor, errors: float = recipe.SOME_EVIDENCE) -> 
     """Whether per-identity scores rise by more than so many standard errors of the difference."""
     gain = new - old
     error = gain.std() / len(gain) ** 0.5 if len(gain) > 1 else 0.0
-    return bool(gain.mean() > errors * error + 1e-4)
+    return bool(gain.mean() > errors * error + recipe.LEAST_GAIN)

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.devices import CPU, default_device, release_memory
-from ..core.parts import Part
+from ..core.devices import CPU, default_device
+from ..core.parts import whole
 from ..core.precision import full_precision
 from ..data.rows import Rows, checked_pairs, tensor_rows, working_type
 from ..evaluation.thresholds import check_rate
 from ..metric import MCEKISS
+from ..metric.statistics import second_moment
 from . import recipe
-from .baselines import PAPER_METHODS, fit_baseline, fit_paper_pairs
+from .baselines import PAPER_METHODS, fit_baseline, paper_metric
+from .closed_form import ClosedForms, Shape, finish
 from .default import fit_default
-from .folds import Fold, some_rows
+from .folds import Fold, Out, some_rows
 from .task import Task
 
 #: The methods that make choices on held-out identities. The others are in `baselines`.
@@ -29,7 +31,6 @@ def _fitting_mode(device: torch.device) -> Iterator[None]:
     """Full precision and no graph, but able to take steps even inside `inference_mode`."""
     with torch.inference_mode(False), torch.no_grad(), full_precision(device), default_device(CPU):
         yield
-    release_memory()
 
 
 def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -> Any:
@@ -42,8 +43,7 @@ def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -
     with _fitting_mode(rows.like.device):
         if settings.method in CHOOSING_METHODS:
             held = None if validation is None else _validation_fold(validation, rows, settings.seed)
-            whole = [Part("all", ((0, width),))]
-            fitted = fit_default(Task(rows, settings, held, rate), parts or whole)
+            fitted = fit_default(Task(rows, settings, held, rate), parts or whole(width))
         elif validation is None:
             fitted = fit_baseline(Task(rows, settings, None, rate), parts)
         else:
@@ -53,24 +53,38 @@ def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -
 
 
 def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: Tensor) -> Any:
-    """The closed form from pairs. The default takes pairs that share a row to show one person."""
+    """The closed form on the listed pairs' covariances, with the choices of a fit on their rows."""
     (x, positive), settings = checked_pairs(sides, same), metric.settings
+    if settings.method not in (*PAPER_METHODS, *CHOOSING_METHODS):
+        raise ValueError(f"{settings.method} does not fit from pairs: use another method")
     like = working_type(x, anchor)
+    fitted: Any = MCEKISS(parts=metric.parts).to(like)
+    fitted.settings = replace(settings, steps=0)
+
+    def covariances(part: int, _: Out = ()) -> Tensor:
+        blocks = (fitted.reductions[part](block.to(like)) for block in x.split(recipe.CHUNK_ROWS))
+        differences = torch.sub(*torch.cat(list(blocks)).chunk(2))
+        return torch.stack([second_moment(differences[k]) for k in (positive, ~positive)])
+
     with _fitting_mode(like.device):
+        report = fitted.fit(*_linked(x, positive)).report
         if settings.method in PAPER_METHODS:
-            fitted = fit_paper_pairs(x.to(like), positive, settings)
-        elif settings.method in CHOOSING_METHODS:
-            rows, index = x.cpu().unique(dim=0, return_inverse=True)
-            ends, ids = index.view(2, -1)[:, positive], torch.arange(len(rows))
-            while (ids[ends[0]] != ids[ends[1]]).any():
-                ids = ids.scatter_reduce(0, ends.flatten(), ids[ends].amin(0).repeat(2), "amin")
-                ids = ids[ids]
-            fitted = MCEKISS(parts=metric.parts).to(like)
-            fitted.settings = replace(settings, method="smoothed")
-            fitted.fit(rows, ids)
-        else:
-            raise ValueError(f"{settings.method} does not fit from pairs: use another method")
+            fitted.spectra = paper_metric(covariances(0), (), settings, like.dtype).spectra
+        elif report.floor is not None:  # Otherwise a plain distance has won.
+            shape = Shape(report.floor, report.negative_weight, report.unit_length)
+            closed = ClosedForms(covariances, fitted.reductions, like.dtype)
+            fitted.spectra = finish(closed.metric(shape, (), fitted.form)).spectra
     return metric.adopt(fitted, x.shape[1], ["The closed form, from listed pairs."], rows=len(x))
+
+
+def _linked(x: Tensor, positive: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows, and one id for all those that same-person pairs link."""
+    rows, index = x.cpu().unique(dim=0, return_inverse=True)
+    ends, ids = index.view(2, -1)[:, positive], torch.arange(len(rows))
+    while (ids[ends[0]] != ids[ends[1]]).any():
+        ids = ids.scatter_reduce(0, ends.flatten(), ids[ends].amin(0).repeat(2), "amin")
+        ids = ids[ids]
+    return rows, ids
 
 
 def _validation_fold(validation: Any, training: Rows, seed: int) -> Fold:

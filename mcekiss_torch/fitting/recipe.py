@@ -30,7 +30,7 @@ FOLDS, LEAST_FOLD_IDENTITIES, FOLD_ROWS, VALIDATION_ROWS = 5, 3, 1500, 3000
 #: With fewer identities, none can be held out.
 LEAST_IDENTITIES = 4
 #: Steps and forms need a gain of so many standard errors; the smoothing's choices, the second.
-SOME_EVIDENCE, CLEAR_EVIDENCE = 1.0, 2.0
+SOME_EVIDENCE, CLEAR_EVIDENCE, LEAST_GAIN = 1.0, 2.0, 1e-4
 #: The plain distances are also compared in one gallery of so many rows, since small folds are easy.
 POOLED_ROWS = 384
 #: If Σ₁'s unevenness is above this, of 1 for a sphere, a tie within so much mAP goes to the fit.
@@ -49,6 +49,8 @@ EASY, STRETCH, MOST_STRETCHES = 0.95, 1.5, 3
 TOO_FEW_FOR_NEGATIVES = 5
 #: It can only fall, by these factors: small folds flatter a metric that ignores the tail.
 NEGATIVE_FACTORS = (0.6, 0.0)
+#: The floor's unit is at least this share of Σ₁'s mean. The psd forms drop axes below the second.
+LEAST_UNIT, NO_WEIGHT = 0.01, 1e-5
 
 # Steps on the eigenvalues, on held-out rows.
 VALUE_STEPS, VALUE_LR = 30, 0.06
@@ -82,6 +84,6 @@ NEAR_SHARE, LEAST_NEAR = 1 / 400, 20
 
 # The baselines. The paper fixes its 40 dimensions, and XQDA's authors the ridge.
 PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.03, 50, 0.1
-PAPER_BATCH, XQDA_PCA, XQDA_RIDGE = 2048, 2048, 0.001
+PAPER_BATCH, XQDA_PCA, XQDA_RIDGE, XQDA_LEAST = 2048, 2048, 0.001, 0.001
 #: A plain distance that wins can be trained further: along all columns, or so many of wide rows.
 PLAIN_RANK = 32

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import version1
 from ..core.embedding import Embedding
 from ..core.labels import Labels
-from ..core.parts import Part, as_parts, consecutive
+from ..core.parts import Part, as_parts, consecutive, whole
 from ..core.precision import full_precision
 from ..core.tensors import Matrix
 from ..evaluation.thresholds import Calibration
@@ -211,7 +211,7 @@ class MCEKISS(nn.Module):
         return [embed(x.to(dtype), factors, self.form) for x in rows]
 
     def _start_fresh(self, width: int) -> None:
-        parts = self.parts or (Part("all", ((0, width),)),)
+        parts = self.parts or whole(width)
         if width < 1 or any(stop > width for part in parts for _, stop in part.blocks):
             raise ValueError(f"expected a width of 1 or more that covers the parts, got {width}")
         self.form = "cosine" if self.form == "auto" else self.form

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.devices import CPU
 from ..core.embedding import row_blocks
-from ..core.processes import add_up, fail_together, gather_objects, place
+from ..core.processes import assemble, fail_together, gather_objects, place
 from ..core.progress import track
 from ..data.dataset import ReIDData
 from ..data.images import digests, stream_images
@@ -80,12 +80,10 @@ class Source:
 
     def features(self, rows: np.ndarray, then: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         """All the rows' features, each batch passed through `then`, on the CPU."""
-        blank = then(self._like)
-        result = blank.new_zeros((len(rows), blank.shape[1]), device=CPU)
-        with fail_together(self.distributed):
-            for places, x in self.read(rows):
-                result[places] = then(x).cpu()
-        return add_up(result, self.distributed)
+        like = then(self._like)
+        blank = like.new_zeros((len(rows), like.shape[1]), device=CPU)
+        pieces = ((places, then(x)) for places, x in self.read(rows))
+        return assemble(pieces, blank, self.distributed)
 
     def training_rows(self, rows: np.ndarray) -> Rows:
         self.keep_features(rows)
@@ -104,18 +102,13 @@ class Source:
         keep = self._pixels is None and len(own) * 3 * size[0] * size[1] <= PIXEL_BUDGET
         kept = torch.empty((len(own) * keep, 3, *size), dtype=torch.uint8, device=CPU)
         found: list[int] = []
-        problem, batches = "", stream_images(self.images(own), size)
-        try:
+        batches = stream_images(self.images(own), size)
+        with fail_together(self.distributed):
             for pixels in track(batches, "reading", -(-len(own) // 256)):
                 if keep:
                     kept[len(found) : len(found) + len(pixels)] = pixels
                 found += digests(pixels).tolist()
-        except ValueError as error:
-            problem = str(error)
-        shares = gather_objects((own, found, problem), self.distributed)
-        if problems := [problem for _, _, problem in shares if problem]:
-            raise ValueError("; ".join(problems))
-        for rows, theirs, _ in shares:
+        for rows, theirs in gather_objects((own, found), self.distributed):
             self.digests[rows] = theirs
         if keep:
             self._pixels, self._pixel_index = kept, _positions(own, len(self.data))
