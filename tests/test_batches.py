@@ -37,7 +37,7 @@ def test_batches_give_the_fit_of_the_whole(method, width):
     batched = MCEKISS(method=method).fit_batches(batches, false_accept_rate=0.1)
     assert_close(batched(x), whole(x), rtol=1e-5, atol=1e-5)
     assert batched.report.rows == 156
-    thresholds = [metric.calibration.threshold(9, 9).value for metric in (batched, whole)]
+    thresholds = [metric.calibration.crowd for metric in (batched, whole)]
     assert thresholds[0] == pytest.approx(thresholds[1], rel=1e-2)
 
 
@@ -116,7 +116,7 @@ def test_features_over_the_budget_are_streamed_once_with_the_same_result(monkeyp
     once = sum(described)
     monkeypatch.setattr(source, "FEATURE_BUDGET", 0)
     streamed, again = train(data, features="paper", device="cpu")
-    assert once == 96 and sum(described) == 2 * 96
+    assert once == 96 and sum(described) == 2 * 96 + 48  # The review looks at training rows again.
     assert streamed.fingerprint() == kept.fingerprint() and again.mean("mce") == results.mean("mce")
 
 

@@ -1,16 +1,19 @@
+import csv
 import json
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.io
 from PIL import Image
 
-from mcekiss_torch import evaluate
+from mcekiss_torch import demo_data, evaluate, experiments
 from mcekiss_torch.cli import main
 from mcekiss_torch.experiments import runs
 
-from .conftest import ROOT, people, run_python
+from .conftest import ROOT, people, run_python, write_folders
 
 
 @pytest.fixture
@@ -49,7 +52,7 @@ def test_the_demo_says_it_is_synthetic_and_writes_everything(tmp_path):
     assert methods(tmp_path / "runs" / "demo-2")["mce"]["cmc"] == methods(out)["mce"]["cmc"]
 
 
-@pytest.mark.parametrize("command", ["", "train", "evaluate", "extract", "search"])
+@pytest.mark.parametrize("command", ["", "train", "evaluate", "extract", "search", "remove"])
 def test_help_does_not_import_torch(command):
     code = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None\n"
     code += "from mcekiss_torch.cli import main; main()"
@@ -98,11 +101,49 @@ def test_known_individuals_from_training_to_a_picture(mcekiss, folders, tmp_path
     found = json.loads(
         mcekiss(*search, "--gallery", "g", photo, folders / "004", "--json", "-k", 200)
     )
-    assert [(f["identity"], len(f["matches"])) for f in found] == [("002", 100), ("004", 100)]
-    assert (
-        len(json.loads(mcekiss(*search, "--gallery", "g", photo, photo, "--json", "--same-person")))
-        == 1
-    )
+    assert [(f["identity"], len(f["matches"])) for f in found] == [("002", 100)] + [
+        ("004", 100)
+    ] * 4
+    merged = mcekiss(*search, "--gallery", "g", folders / "004", "--json", "--same-person")
+    assert [f["identity"] for f in json.loads(merged)] == ["004"]
+    assert "Removed 5" in mcekiss("remove", "--gallery", "g", "--id", "004", "--photo", photo)
+    left = json.loads(mcekiss(*search, "--gallery", "g", photo, "--json", "-k", 200))[0]["matches"]
+    assert len(left) == 95 and "004" not in {match["id"] for match in left}
+    assert "nothing was removed" in mcekiss("remove", "--gallery", "g", "--id", "004", status=1)
+    error = mcekiss(*search, "--gallery", "g", "--save-gallery", search[2], "--overwrite", status=1)
+    assert "input" in error
+
+
+def test_a_folder_in_and_a_spreadsheet_out(mcekiss, model, tmp_path):
+    data = demo_data(12, 4, seed=5)
+    names = np.array(["=1+1", "Zoë", *"abcdefghij"]).repeat(4)
+    paths = write_folders(tmp_path / "known", replace(data, ids=names))
+    (tmp_path / "inbox").mkdir()
+    for path in paths[::4]:
+        path.rename(tmp_path / "inbox" / path.name)
+    model.save("m")
+    printed = mcekiss("search", "--model", "m", "--gallery", "known", "inbox", "--csv", "out.csv")
+    header, *rows = csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert header == ["query", "verdict", "id", "probability", "runner_up", "match"]
+    assert [row[0] for row in rows] == [f"inbox/{path.name}" for path in paths[::4]]
+    assert [row[2] for row in rows[:2]] == ["'=1+1", "Zoë"]
+    assert f"{[row[1] for row in rows].count('known')} known" in printed
+    assert all(row[2] != row[4] and 0 <= float(row[3]) <= 1 for row in rows)
+    assert all(Path(row[5]).parent.name == row[2].lstrip("'") for row in rows)
+
+
+def test_two_runs_that_start_together_get_a_folder_each(mcekiss, tmp_path, monkeypatch):
+    def and_another(*arguments, **options):
+        monkeypatch.setattr(experiments, "train", runs.train)
+        mcekiss("train", "--features", "paper", "--method", "kiss")
+        return runs.train(*arguments, **options)
+
+    monkeypatch.setattr(experiments, "train", and_another)
+    assert "Of 100 new photos" in mcekiss("train", "--features", "paper", "--method", "xqda")
+    assert [list(methods(run)) for run in sorted((tmp_path / "runs").iterdir())] == [
+        ["kiss"],
+        ["xqda"],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -170,22 +170,3 @@ def test_pair_threshold():
     assert pair_threshold([1, 2, 3, 6], [4, 5, 7, 8], 0.5) == (6, 1)
     distances = torch.tensor([[1.0, 2, 3, 6], [4, 5, 7, 8]], requires_grad=True)
     assert pair_threshold(*distances, 0.5) == (6, 1)
-
-
-@pytest.mark.parametrize(("size", "images"), [(10, 1), (25, 4), (300, 1), (300, 4)])
-def test_the_false_accept_rate_holds_for_galleries_of_any_size(size, images):
-    x, ids, _ = people(400, 4)
-    metric = MCEKISS(steps=0).fit(x, ids, false_accept_rate=0.1)
-    threshold = metric.calibration.threshold(size, size * images)
-    strangers = people(1500, 1, seed=1)[0]
-    galleries = [people(size, images, seed=seed)[0] for seed in range(2, 7)]
-    rate = np.mean(
-        [(metric(strangers, g).amin(1) <= threshold.value).float().mean() for g in galleries]
-    )
-    assert threshold.supported and 0.05 < rate < 0.15
-
-
-def test_a_rate_that_the_data_cannot_support_is_flagged():
-    calibration = MCEKISS().fit(*people(12), false_accept_rate=0.01).calibration
-    assert not calibration.threshold(12, 48).supported
-    assert calibration.threshold(10**6, 10**6).value < calibration.threshold(12, 12).value

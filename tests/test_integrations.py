@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 from torch.testing import assert_close
 
-from mcekiss_torch import MCEKISS, MCELoss
+from mcekiss_torch import MCEKISS, Gallery, MCELoss
 from mcekiss_torch.core.names import FORMS
 from mcekiss_torch.integrations import pml
 from mcekiss_torch.integrations.sklearn import MCEKISSTransformer
@@ -117,6 +117,5 @@ def test_onnx_and_faiss_give_our_ranking(method, form, tmp_path):
     assert_close((torch.tensor(queries), torch.tensor(gallery)), frozen(new), rtol=1e-3, atol=1e-3)
     index = faiss.IndexFlatIP(gallery.shape[1])
     index.add(gallery[10:])
-    np.testing.assert_array_equal(
-        index.search(queries[:10], 5)[1], metric(new[:10], new[10:]).argsort(1)[:, :5]
-    )
+    expected = Gallery(metric).add(new[10:]).search_features(new[:10], 5)[1]
+    np.testing.assert_array_equal(index.search(queries[:10], 5)[1], expected)

@@ -141,7 +141,7 @@ def test_frozen_vectors_do_not_depend_on_rounding_and_follow_the_parameters():
     assert_close(other.freeze().embed(x).vectors.float(), before, atol=1e-3, rtol=0)
     metric.spectra[0].log_eigenvalues.data[0, :3] += 1
     after = metric.freeze().embed(x)
-    assert_close(after.distances(after), metric(x), atol=1e-4, rtol=0)
+    assert_close(after.distances(after) + after.offsets, metric(x), atol=1e-4, rtol=0)
 
 
 def test_distance_is_equation_13():
@@ -235,7 +235,10 @@ def test_every_use_agrees(method, form, width):
     assert_close(metric(x[7:], x[:7]).T, distances)
     assert_close(metric.paired(x[:7], x[7:14]), distances.diagonal())
     queries, gallery = frozen(x)
-    assert_close(frozen.embed(x[:7]).norms()[:, None] - queries[:7] @ gallery[7:].T, distances)
+    offsets = frozen.embed(x[7:]).offsets
+    assert (offsets is not None) == (method in ("smoothed", "mce"))
+    ranked = frozen.embed(x[:7]).norms()[:, None] - queries[:7] @ gallery[7:].T
+    assert_close(ranked, distances if offsets is None else distances - offsets)
     if form == "indefinite":
         with pytest.raises(ValueError, match='form="psd"'):
             metric.transform(x)

@@ -2,15 +2,14 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from PIL import Image
 from torch import nn
-from torch.testing import assert_close
 
 from mcekiss_torch import (
     MCEKISS,
@@ -20,7 +19,6 @@ from mcekiss_torch import (
     compare,
     demo_data,
     evaluate,
-    load_data,
     make_descriptor,
     make_splits,
     save_results,
@@ -131,9 +129,9 @@ def test_experiments_equal_the_python_calls():
     metric = MCEKISS(parts=descriptor.parts).fit(
         x[split.train], data.ids[split.train], data.cameras[split.train]
     )
-    expected = evaluate(
-        metric(x[split.query], x[split.gallery]), data.ids[split.query], data.ids[split.gallery]
-    )
+    z = metric.freeze().embed(x)
+    distances = z[split.query].distances(z[split.gallery])
+    expected = evaluate(distances, data.ids[split.query], data.ids[split.gallery])
     assert train(data, **QUICK)[1].mean("mce") == pytest.approx(expected.summary())
 
 
@@ -213,91 +211,39 @@ def test_the_report_escapes_names(tmp_path):
     )
 
 
-def test_search_ranks_by_the_models_distance(model, folders):
-    paths = load_data(folders).paths.tolist()
-    gallery, distances = (
-        Gallery(model).add(paths[2:50]).add(paths[50:]),
-        model.distances(paths[:2], paths[2:]),
-    )
-    for query, expected in ((paths[0], distances[0]), (paths[:2], distances.mean(0))):
-        matches = gallery.search(query, k=5)
-        assert [match.path for match in matches] == [paths[2 + i] for i in expected.argsort()[:5]]
-        assert_close(
-            torch.tensor([match.distance for match in matches]),
-            expected.sort().values[:5],
-            atol=1e-4,
-            rtol=1e-4,
-        )
-    assert len(gallery.search(Image.open(paths[0]), k=999)) == len(gallery) == 94
-    assert [found[0].index for found in gallery.search_each(paths[2:5])] == [0, 1, 2]
-
-
-def test_search_names_an_identity_or_says_new(model, folders):
-    gallery = Gallery(model).add(folders)
-    assert gallery.search(folders / "003" / "012.png").identity == "003"
-    strangers = gallery.search_each(demo_data(40, seed=9).pixels)
-    assert np.mean([found.is_new for found in strangers]) > 0.7
-    assert all((found.identity is None) == found.is_new for found in strangers)
-    assert (
-        gallery.threshold().value < Gallery(model).add(folders / "003", ids="003").threshold().value
-    )
-
-
-def test_a_gallery_is_saved_extended_and_searched_without_recomputing(model, tmp_path, monkeypatch):
-    paths = write_folders(tmp_path / "people", demo_data(4, seed=3))
-    Gallery(model).add(paths[:5]).save(tmp_path / "g")
-    paths[0].write_bytes(paths[7].read_bytes())
-    expected = Gallery(model).add(tmp_path / "people")
-    described, describe = [], PaperDescriptor.describe
-    monkeypatch.setattr(
-        PaperDescriptor,
-        "describe",
-        lambda s, p, out: (described.append(len(p)), describe(s, p, out)),
-    )
-    gallery = Gallery.load(tmp_path / "g", model).add(tmp_path / "people")
-    assert sum(described) == 4 and (gallery.paths, gallery.ids) == (expected.paths, expected.ids)
-    assert_close(gallery.vectors, expected.vectors, atol=1e-4, rtol=1e-4)
-    with pytest.raises(ValueError, match="gone.png"):
-        gallery.add([paths[1], tmp_path / "gone.png"])
-    assert len(gallery) == 8
-    with pytest.raises(ValueError, match="another model"):
-        Gallery.load(tmp_path / "g", ReIDModel.fit(demo_data(6), **QUICK))
-
-
-def test_a_gallery_of_features():
+def test_a_model_built_by_hand_saves(tmp_path):
     x, ids, _ = people()
-    model = ReIDModel.fit(ReIDData(ids, features=x), device="cpu")
-    distances, index = Gallery(model).add_features(x[9:]).search_features(x[:9], 3)
-    assert_close(
-        (distances, index),
-        tuple(model.metric(x[:9], x[9:]).topk(3, largest=False)),
-        atol=1e-4,
-        rtol=1e-4,
-    )
-    with pytest.raises(ValueError, match="feature file"):
-        Gallery(model).add("a.jpg")
-    with pytest.raises(ValueError, match="gallery is empty"):
-        Gallery(model).search_features(x)
+    metric = MCEKISS().fit(x, ids)
+    for i, model in enumerate([ReIDModel(None, metric), ReIDModel(None, metric, [], np.array([]))]):
+        model.save(tmp_path / str(i))
+        assert torch.equal(ReIDModel.load(tmp_path / str(i), device="cpu").metric(x), metric(x))
 
 
-def test_the_threshold_is_looser_only_across_cameras(model, folders, tmp_path):
-    paths = write_folders(tmp_path, replace(demo_data(20, 1, seed=4), ids=["cam_b"] * 20))
-    found = {
-        cross: Gallery(model, cross_camera=cross).add(paths).threshold().value
-        for cross in (None, True, False)
+@pytest.mark.parametrize("train_ids", ["all", None])
+def test_training_lists_wrong_labels_and_duplicates(train_ids):
+    x, ids, _ = people(40, 6, 40)
+    names = ids.clone()
+    names[[7, 50, 100, 201]] = torch.tensor([30, 2, 9, 21])
+    names[:3] = 99
+    review = train(ReIDData(names, features=x), train_ids=train_ids)[1].review
+    assert {strip.title.split()[1] for strip in review.wrong_labels[:5]} >= {
+        "7",
+        "50",
+        "100",
+        "201",
     }
-    assert found[None] == found[True] > found[False]
-    assert (
-        Gallery(model).add(folders).threshold()
-        == Gallery(model, cross_camera=False).add(folders).threshold()
-    )
+    assert set(review.duplicates[0].captions[:2]) == {"0", "99"} and review.checked == 240
 
 
-def test_an_enrolled_image_finds_itself_first_under_an_indefinite_metric():
-    data = demo_data(40)
-    model = ReIDModel.fit(data, form="indefinite", **QUICK)
-    assert model.distances(data.pixels[::2], data.pixels[1::2]).min() < 0
-    found = Gallery(model).add(data.pixels).search_each(data.pixels, k=3)
-    assert [(f[0].index, f[0].distance, f.is_new, len(f)) for f in found] == [
-        (i, 0, False, 3) for i in range(80)
-    ]
+def test_the_estimate_covers_what_the_saved_model_delivers_and_names_its_scope():
+    x, ids, _ = people(150, 6, 12)
+    later = torch.arange(900) % 6 >= 3
+    data = ReIDData(ids[~later], features=x[~later])
+    model, results = train(data, train_ids="all")
+    found = Gallery(model).add(x[~later], ids[~later]).search_each(x[later])
+    named = np.mean([r.identity == str(int(i)) for r, i in zip(found, ids[later], strict=True)])
+    low, high = map(int, re.search(r"(\d+) to (\d+)", repr(results)).groups())
+    assert low <= 100 * named <= high < low + 35
+    assert "only for photos like these" in results.estimate[-1]
+    grouped = train(replace(data, groups=np.arange(450) % 3), train_ids="all")[1]
+    assert "another group" in grouped.estimate[-1]

@@ -44,7 +44,10 @@ def test_galleries_of_features_also_after_their_model_is_saved_again(name, tmp_p
     for path in (HERE / f"{name}.safetensors", tmp_path / "again"):
         gallery = Gallery.load(HERE / f"{name}.gallery", ReIDModel.load(path, device="cpu"))
         assert gallery.ids == list("aabbccdd")
-        assert gallery.threshold().value == pytest.approx(EXPECTED[f"{name}.threshold"].item())
+        assert gallery.judge().value == pytest.approx(EXPECTED[f"{name}.threshold"].item())
+        found = gallery.search(x[0])
+        named = bool(expected[0, 4:].min() <= EXPECTED[f"{name}.threshold"])
+        assert found.verdict == ("known" if named else "new") and "version 1" in found.caveat
         distances, index = gallery.add_features(x[2:4]).search_features(x[:2], 10)
         wanted = torch.cat([expected[:2, 4:], expected[:2, 2:4]], 1).sort(1)
         assert_same_distances(distances, wanted.values)

@@ -55,7 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     search = command("search", "find the nearest gallery images to each query")
     search.add_argument(
-        "queries", nargs="*", metavar="QUERY", help="an image, or a folder of one person's images"
+        "queries", nargs="*", metavar="QUERY", help="an image, or a folder or CSV of images"
     )
     search.add_argument("--model", required=True, metavar="FILE")
     search.add_argument(
@@ -70,12 +70,24 @@ def make_parser() -> argparse.ArgumentParser:
     )
     search.add_argument("--same-person", action="store_true", help="all the queries are one person")
     search.add_argument(
-        "--cross-camera", action="store_true", help="no query shares a camera with the gallery"
+        "--cross-camera",
+        action="store_true",
+        help="version-1 models: the queries are from other cameras",
     )
     search.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    search.add_argument("--csv", metavar="FILE", help="write a row per query instead of tables")
     search.add_argument("--picture", metavar="FILE", help="also draw the matches in a .png or .jpg")
     search.add_argument(
         "--save-gallery", metavar="FILE", help="save the gallery, to search it again"
+    )
+
+    text = "remove individuals or photos from a saved gallery"
+    remove = commands.add_parser("remove", help=text, description=f"{text.capitalize()}.")
+    remove.add_argument("--gallery", required=True, metavar="FILE", help="it is changed in place")
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    remove.add_argument("--id", "--ids", dest="ids", metavar="ID", help="individuals", **many)
+    remove.add_argument(
+        "--photo", "--paths", dest="photos", metavar="PATH", help="photos, or folders", **many
     )
     return parser
 

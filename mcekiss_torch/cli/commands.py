@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from ..experiments.results import Results
 from ..reid.model import ReIDModel
 from ..reid.source import Source
 from .destinations import check_destinations
+from .remove import remove
 from .search import search
 
 Options = dict[str, Any]
@@ -41,9 +42,9 @@ def run(options: Options) -> None:
     warnings.simplefilter("ignore", DecompressionBombWarning)
     name = options.pop("command")
     try:
-        if name == "search":
+        if name in ("search", "remove"):
             with show_progress():
-                return search(**options)
+                return search(**options) if name == "search" else remove(**options)
         with _process_group(options), show_progress(place()[0] == 0):
             commands = {
                 "train": _train,
@@ -61,10 +62,7 @@ def run(options: Options) -> None:
 def _train(options: Options) -> None:
     data, out, overwrite = _prepare(options, MODEL_FILE)
     model, results = experiments.train(data, **options, say=_say)
-    _say(str(model.metric.report))
-    if model.metric.calibration is None:
-        _say("Too few identities to calibrate a threshold: search will rank, but name nobody.")
-    _say(f"\n{results}")
+    _say(f"\n{results}\n\nWhat the fit chose: {model.metric.report}")
     _save(out, results, model, overwrite)
 
 
@@ -119,22 +117,35 @@ def _data(options: Options) -> ReIDData:
     return load_data(options.pop("data")) if "data" in options else demo_data()
 
 
-def _prepare(options: Options, *more_files: str) -> tuple[ReIDData, Path, bool]:
-    """Read the data's listing, and settle where the outputs go."""
+def _prepare(options: Options, *more_files: str) -> tuple[ReIDData, Iterable[Path], bool]:
+    """Read the data's listing, and list where the outputs may go."""
     name = Path(options.get("data", "demo")).resolve().stem or "run"
-    numbered = (Path("runs", f"{name}-{i}" if i > 1 else name) for i in itertools.count(1))
-    out = Path(options.pop("out", None) or next(path for path in numbered if not path.exists()))
-    overwrite = options.pop("overwrite", False)
-    on_first(
-        lambda: check_destinations([out / file for file in (*RESULT_FILES, *more_files)], overwrite)
-    )
-    return _data(options), out, overwrite
+    out, overwrite = options.pop("out", None), options.pop("overwrite", False)
+    first = Path(out) if out else next(path for path in _numbered(name) if not path.exists())
+    files = [first / file for file in (*RESULT_FILES, *more_files)]
+    on_first(lambda: check_destinations(files, overwrite))
+    return _data(options), [first] if out else filter(_claimed, _numbered(name)), overwrite
 
 
-def _save(out: Path, results: Results, model: ReIDModel | None, overwrite: bool) -> None:
+def _numbered(name: str) -> Iterator[Path]:
+    return (Path("runs", f"{name}-{i}" if i > 1 else name) for i in itertools.count(1))
+
+
+def _claimed(folder: Path) -> bool:
+    """Make the folder, unless it is there: another run may have started beside this one."""
+    folder.parent.mkdir(exist_ok=True)
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _save(outs: Iterable[Path], results: Results, model: ReIDModel | None, overwrite: bool) -> None:
     if place()[0] == 0:
         from ..report import save_results
 
+        out = next(iter(outs))
         files = save_results(out, results, model, overwrite=overwrite)
         _say(f"\nWrote {', '.join(file.name for file in files)} in {out}")
 

@@ -13,20 +13,36 @@ from .tensors import Matrix, as_matrix, check_finite, join
 
 @dataclass(frozen=True)
 class Embedding:
-    """Rows z (N, R) under δ(q, g) = Σ_r weights_r (q_r − g_r)². No weights means Euclidean."""
+    """Rows z (N, R) under δ(q, g) = Σ_r weights_r (q_r − g_r)². No weights means Euclidean.
+
+    A row's entry in `offsets` (N,) is taken off the distances to it when it is in a gallery.
+    """
 
     vectors: Tensor
     weights: Tensor | None = None
+    offsets: Tensor | None = None
+
+    @classmethod
+    def unpack(cls, packed: Tensor, like: "Embedding") -> "Embedding":
+        """The inverse of `packed`, for rows of the same metric as `like`."""
+        if like.offsets is None:
+            return replace(like, vectors=packed)
+        return cls(packed[:, :-1], like.weights, packed[:, -1])
+
+    def packed(self) -> Tensor:
+        """All that belongs to a row, as one matrix whose batches can be joined."""
+        return self.vectors if self.offsets is None else join([self.vectors, self.offsets[:, None]])
 
     def __len__(self) -> int:
         return len(self.vectors)
 
     def __getitem__(self, rows: slice | Tensor) -> "Embedding":
-        return replace(self, vectors=self.vectors[rows])
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return Embedding(self.vectors[rows], self.weights, offsets)
 
     def to(self, device: torch.device) -> "Embedding":
-        weights = None if self.weights is None else self.weights.to(device)
-        return Embedding(self.vectors.to(device), weights)
+        others = (None if x is None else x.to(device) for x in (self.weights, self.offsets))
+        return Embedding(self.vectors.to(device), *others)
 
     def weighted(self) -> Tensor:
         return self.vectors if self.weights is None else self.vectors * self.weights
@@ -38,24 +54,26 @@ class Embedding:
         return (self.weighted() * self.vectors).sum(1)
 
     def distances(self, gallery: "Embedding", gallery_norms: Tensor | None = None) -> Tensor:
-        """δ of every row to every gallery row: (Q, G), differentiable."""
+        """δ of every row to every gallery row, less that row's offset: (Q, G), differentiable."""
         norms = gallery.norms() if gallery_norms is None else gallery_norms
         with full_precision(norms.device):
             result = torch.add(norms, inner(self.weighted(), gallery.vectors), alpha=-2)
         result += self.norms()[:, None]
-        return result.clamp_min_(0) if self.weights is None else result
+        result = result.clamp_min_(0) if self.weights is None else result
+        return result if gallery.offsets is None else result - gallery.offsets
 
     def paired(self, other: "Embedding") -> Tensor:
         """δ of row i to the other's row i: (N,)."""
         return replace(self, vectors=self.vectors - other.vectors).norms()
 
     def query_vectors(self) -> Tensor:
-        """[2Mq, −1]. Its inner product with a gallery vector is δ(q, 0) − δ(q, g)."""
+        """[2Mq, −1]. Its inner product with a gallery vector is δ(q, 0) less the distance."""
         return torch.cat([2 * self.weighted(), -torch.ones_like(self.vectors[:, :1])], 1)
 
     def gallery_vectors(self) -> Tensor:
-        """[g, gᵀMg]."""
-        return torch.cat([self.vectors, self.norms()[:, None]], 1)
+        """[g, gᵀMg − offset]."""
+        last = self.norms() if self.offsets is None else self.norms() - self.offsets
+        return torch.cat([self.vectors, last[:, None]], 1)
 
 
 class Metric(Protocol):

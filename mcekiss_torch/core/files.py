@@ -1,8 +1,10 @@
-"""Writing files so that an interruption or a full disk leaves what was there whole."""
+"""Writing files so that an interruption, a full disk or another writer leaves them whole."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,26 +14,38 @@ Content = bytes | Callable[[BinaryIO], object]
 
 
 def write_files(contents: Mapping[Path, Content], *, overwrite: bool = False) -> None:
-    """Write every file beside its place, then move them all in."""
-    if not overwrite:
-        for path in contents:
-            if path.exists():
-                raise FileExistsError(f"{path} exists: choose another name, or overwrite=True")
-    drafts = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in contents}
-    try:
-        for path, draft in drafts.items():
+    """Write every file beside its place, then move them all in.
+
+    A link is followed, and a file that is replaced keeps its permissions.
+    """
+    drafts = {}
+    with ExitStack() as cleanup:
+        for name, content in contents.items():
+            if name.exists() and not overwrite:
+                raise FileExistsError(f"{name} exists: choose another name, or overwrite=True")
+            path = Path(os.path.realpath(name))
             path.parent.mkdir(parents=True, exist_ok=True)
+            draft = drafts[path] = path.with_name(f".{uuid.uuid4().hex}.partial")
             with draft.open("xb") as file:
-                content = contents[path]
+                cleanup.callback(draft.unlink, missing_ok=True)
+                if path.exists():
+                    shutil.copymode(path, draft)
                 if isinstance(content, bytes):
                     file.write(content)
                 else:
                     content(file)
                 file.flush()
                 os.fsync(file.fileno())
+        if not overwrite:
+            _claim(list(drafts))
         for path, draft in drafts.items():
             draft.replace(path)
-    finally:
-        for draft in drafts.values():
-            if draft.exists():
-                draft.unlink()
+
+
+def _claim(paths: list[Path]) -> None:
+    """Make all of these files or none, failing if another writer has just made one."""
+    with ExitStack() as undo:
+        for path in paths:
+            path.touch(exist_ok=False)
+            undo.callback(path.unlink)
+        undo.pop_all()

@@ -3,13 +3,13 @@
 from ..core.embedding import Embedding
 from .reranking import rerank
 from .scores import Scores, evaluate, evaluate_features
-from .thresholds import Calibration, Threshold, pair_threshold
+from .thresholds import pair_threshold
+from .verdicts import Calibration
 
 __all__ = [
     "Calibration",
     "Embedding",
     "Scores",
-    "Threshold",
     "evaluate",
     "evaluate_features",
     "pair_threshold",

@@ -29,7 +29,8 @@ def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, rows.gather(1, best)
 
 
-def _products(gallery: Tensor, query: Tensor) -> Tensor:
+def products(gallery: Tensor, query: Tensor) -> Tensor:
+    """Every gallery vector's inner product with every query vector: (G, Q)."""
     if len(query) == 1 and gallery.device.type == "cpu" and gallery.numel() > 1 << 22:
         # NumPy's matrix-vector product runs at the memory's speed; torch's uses one core.
         return torch.from_numpy(gallery.detach().numpy() @ query[0].detach().numpy())[:, None]
@@ -43,7 +44,7 @@ def nearest(query: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
         for batch in query.split(256):
             values, rows = [], []
             for tile in row_blocks(len(gallery), len(batch), TILE):
-                best, index = largest(_products(gallery[tile], batch), k)
+                best, index = largest(products(gallery[tile], batch), k)
                 values.append(best)
                 rows.append(index + tile.start)
             best, index = torch.cat(values, 1).topk(min(k, len(gallery)))

@@ -1,7 +1,6 @@
 """k-reciprocal re-ranking (Zhong, Zheng, Cao and Li, CVPR 2017) on sparse neighbour lists."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -76,7 +75,7 @@ class Reranker:
     ) -> None:
         if k1 < 1 or k2 < 1 or not 0 <= weight <= 1:
             raise ValueError(f"expected k1, k2 >= 1 and weight in [0, 1], got {k1}, {k2}, {weight}")
-        pool = replace(query, vectors=torch.cat([query.vectors, gallery.vectors]))
+        pool = Embedding(torch.cat([query.vectors, gallery.vectors]), query.weights)
         size, self.weight = len(pool), weight
         with full_precision(pool.vectors.device):
             lists, self.low, self.span = _neighbor_lists(pool, max(k1 + 1, k2), distributed)

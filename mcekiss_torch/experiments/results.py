@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..evaluation.open_set import Closest
+from ..evaluation.open_set import Outcomes
 from ..evaluation.scores import Scores
 from ..metric import FitReport
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TITLES = {"rank1": "rank-1", "rank5": "rank-5", "rank10": "rank-10", "rank20": "rank-20"}
 
 
@@ -19,7 +19,8 @@ TITLES = {"rank1": "rank-1", "rank5": "rank-5", "rank10": "rank-10", "rank20": "
 class Strip:
     """A query and its nearest gallery images: uint8 pixels (1 + k, 3, H, W), each captioned."""
 
-    pixels: Tensor
+    #: None for rows of a feature file.
+    pixels: Tensor | None
     captions: list[str]
     #: Per match: right, wrong, or None if it is not known.
     right: list[bool | None]
@@ -27,11 +28,30 @@ class Strip:
 
 
 @dataclass(frozen=True)
+class Review:
+    """Likely wrong labels and likely duplicate individuals, the likeliest first."""
+
+    checked: int
+    wrong_labels: list[Strip]
+    duplicates: list[Strip]
+
+    def as_dict(self) -> dict[str, Any]:
+        lists = {"wrong_labels": self.wrong_labels, "duplicates": self.duplicates}
+        return {"checked": self.checked} | {k: [s.title for s in own] for k, own in lists.items()}
+
+    def summary(self) -> str:
+        return (
+            f"Of {self.checked:,} images checked, {len(self.wrong_labels)} may be mislabelled, "
+            f"and {len(self.duplicates)} pair(s) of individuals may be one. The report shows them."
+        )
+
+
+@dataclass(frozen=True)
 class Trial:
     scores: Scores
     report: FitReport | None
-    closest: Closest
-    #: The threshold, the rate asked for and the rates reached; None without a calibration.
+    outcomes: Outcomes
+    #: The rate asked for, the rates reached and how many searches show them; None if uncalibrated.
     open_set: dict[str, float] | None
     strips: list[Strip]
 
@@ -45,6 +65,10 @@ class Results:
     protocol: str
     notes: list[str]
     methods: dict[str, list[Trial]] = field(default_factory=dict)
+    #: From `train`: what to expect of the model, in plain words.
+    estimate: list[str] = field(default_factory=list)
+    #: From `train`: labels to look at again.
+    review: Review | None = None
 
     def mean(self, method: str) -> dict[str, float]:
         return {key: float(np.mean(values)) for key, values in self._columns(method).items()}
@@ -86,7 +110,7 @@ class Results:
 
     def open_set_lines(self) -> list[str]:
         lines = []
-        for method in self.methods:
+        for method in () if self.estimate else self.methods:
             if rates := self.open_set(method):
                 lines.append(
                     f"{method}: asked for {rates['asked']:.1%} false accepts per search, reached "
@@ -117,13 +141,23 @@ class Results:
             }
             for method, trials in self.methods.items()
         }
-        head = {"format_version": FORMAT_VERSION, "protocol": self.protocol, "notes": self.notes}
+        head: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "protocol": self.protocol,
+            "notes": self.notes,
+        }
+        head |= {"estimate": self.estimate, "review": self.review and self.review.as_dict()}
         return {**head, "settings": self.settings, "counts": self.counts, "methods": methods}
 
     def __repr__(self) -> str:
-        return "\n".join([self.heading(), *aligned(self.rows()), *self.open_set_lines()])
+        table = [self.heading(), *aligned(self.rows()), *self.open_set_lines()]
+        paragraphs = self.estimate, [self.review.summary()] if self.review else [], table
+        return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
     def _repr_html_(self) -> str:
+        return "".join(f"<p>{html.escape(line)}</p>" for line in self.estimate) + self.html_table()
+
+    def html_table(self) -> str:
         body = "".join(
             "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
             for i, row in enumerate(self.rows())

@@ -16,16 +16,19 @@ from ..data.dataset import ReIDData
 from ..data.layouts import load_data
 from ..data.splits import Split, TrainIds, check_copies, check_split, make_splits, split_by_identity
 from ..descriptors import Descriptor, make_descriptor
+from ..evaluation.doubts import Doubts
 from ..evaluation.scores import AveragePrecision
-from ..evaluation.thresholds import check_rate
+from ..evaluation.verdicts import check_rate
 from ..fitting.baselines import PLAIN_FORMS, plain_metric
 from ..fitting.methods import fit_rows
 from ..metric import MCEKISS
 from ..metric.settings import Settings
 from ..reid.model import Features, ReIDModel
 from ..reid.source import Source
+from . import review
+from .estimate import describe
 from .results import Results
-from .trial import run_trial
+from .trial import embed_rows, held_out_strangers, run_trial
 
 METRIC_OPTIONS = ("form", "pca", "rank", "xi", "steps", "lr", "negatives")
 #: Options of `MCEKISS`, by the title of their row in the results.
@@ -74,13 +77,21 @@ def train(
     With `train_ids="all"` the scores are closed-set, and the model is then refitted on everything.
     """
     run = _Run(data, Plan(**{**options, "trials": 1}), _by_name([method]), final=True)
-    (metric,), rows = run.trial(run.splits[0]), run.splits[0].train
-    if run.plan.train_ids == "all":
-        rows = np.flatnonzero(run.data.people)
-        (metric,) = run.fit(rows)
-        run.results.notes.append(f"The saved model was then refitted on all {len(rows):,} images.")
-    model = ReIDModel(run.descriptor, metric, run.data.ids[rows].tolist(), run.source.digests[rows])
-    return model, run.results
+    data, source, results, (split,) = run.data, run.source, run.results, run.splits
+    (metric,), rows, tested = run.fit(split.train), split.train, np.r_[split.query, split.gallery]
+    (z,) = embed_rows(source, tested, [metric])
+    trial = run_trial(source, split, metric, z, run.plan.rerank, run.plan.ap)
+    results.methods[method.strip()], rates = [trial], trial.open_set
+    doubts = Doubts() if split.closed_set else review.doubt_tested(source, metric, z, tested, rows)
+    del z
+    if split.closed_set:
+        (metric,) = run.fit(rows := np.flatnonzero(data.people))
+        results.notes.append(f"The saved model was then refitted on all {len(rows):,} images.")
+        rates = rates and rates | held_out_strangers(metric)
+    doubts = Doubts.total([doubts, review.renumbered(metric.doubts, rows)])
+    results.review = review.review(source, doubts, np.union1d(tested, rows))
+    results.estimate = describe(rates, metric, data, split)
+    return ReIDModel(run.descriptor, metric, data.ids[rows].tolist(), source.digests[rows]), results
 
 
 @default_device(CPU)
@@ -133,8 +144,8 @@ def score(
         listed = make_splits(data, plan.trials or 1, splits=plan.splits, gallery=plan.gallery)
         sides = [data.ids[np.union1d(split.query, split.gallery)] for split in listed]
     splits = []
-    for trial, ids in enumerate(sides):
-        split = split_by_identity(data, [], ids, plan.gallery, (plan.seed, trial), allowed)
+    for number, ids in enumerate(sides):
+        split = split_by_identity(data, [], ids, plan.gallery, (plan.seed, number), allowed)
         check_split(data, split, training=False)
         check_copies(data, split, source.digests)
         scope = (
@@ -145,8 +156,9 @@ def score(
         splits.append(replace(split, protocol=f"a saved model, {scope}; {split.protocol}"))
     results = _start(data, plan, descriptor, splits, notes)
     for split in splits:
-        (outcome,) = run_trial(source, split, [model.metric], plan.rerank, plan.ap)
-        results.methods.setdefault(model.metric.settings.method, []).append(outcome)
+        (z,) = embed_rows(source, np.r_[split.query, split.gallery], [model.metric])
+        trial = run_trial(source, split, model.metric, z, plan.rerank, plan.ap)
+        results.methods.setdefault(model.metric.settings.method, []).append(trial)
     return results
 
 
@@ -189,12 +201,12 @@ class _Run:
         if len(self.splits) > 1 or plan.train_ids == "all":
             self.source.keep_features(rows)
 
-    def trial(self, split: Split) -> Sequence[MCEKISS]:
+    def trial(self, split: Split) -> None:
         metrics = self.fit(split.train) if len(split.train) else self._unfitted(split)
-        outcomes = run_trial(self.source, split, metrics, self.plan.rerank, self.plan.ap)
-        for method, outcome in zip(self.options, outcomes, strict=True):
-            self.results.methods.setdefault(method, []).append(outcome)
-        return metrics
+        embedded = embed_rows(self.source, np.r_[split.query, split.gallery], metrics)
+        for method, metric, z in zip(self.options, metrics, embedded, strict=True):
+            trial = run_trial(self.source, split, metric, z, self.plan.rerank, self.plan.ap)
+            self.results.methods.setdefault(method, []).append(trial)
 
     def _unfitted(self, split: Split) -> Sequence[MCEKISS]:
         """The plain distances. They take only an origin and a scale from rows, which rank alike."""

@@ -1,4 +1,4 @@
-"""Scoring fitted metrics on the test part of one split."""
+"""Scoring a fitted metric on the test part of one split."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,12 +12,15 @@ from ..core.processes import gather_objects, own_share
 from ..core.tensors import join
 from ..data.images import load_images
 from ..data.splits import Split
-from ..evaluation.open_set import Closest, ranked_list
+from ..evaluation.calibration import independent_searches
+from ..evaluation.open_set import Outcomes, ranked_list
 from ..evaluation.ranking import Matches
 from ..evaluation.reranking import Reranker
-from ..evaluation.scores import AveragePrecision, Scores, score_blocks
+from ..evaluation.scores import AveragePrecision, score_blocks
+from ..evaluation.verdicts import Calibration, Judge, Uncalibrated
 from ..metric import MCEKISS
 from ..reid.source import Source
+from ..version1 import Thresholds
 from .results import Strip, Trial
 
 MAX_RANK, STRIP_LENGTH, STRIPS_OF_EACH_KIND = 50, 10, 4
@@ -28,77 +31,68 @@ def embed_rows(source: Source, rows: np.ndarray, metrics: Sequence[MCEKISS]) -> 
     """The rows under every metric, from one pass over their images."""
     frozen = [metric.freeze() for metric in metrics]
     blanks = [metric.embed(torch.empty(0, metric.width)) for metric in frozen]
-    joined = source.features(rows, lambda x: join([metric.embed(x).vectors for metric in frozen]))
+    joined = source.features(rows, lambda x: join([metric.embed(x).packed() for metric in frozen]))
     device = home(joined.nbytes, source.device)
-    columns = joined.split([z.vectors.shape[1] for z in blanks], 1)
-    return [Embedding(v, z.weights).to(device) for v, z in zip(columns, blanks, strict=True)]
+    columns = joined.split([z.packed().shape[1] for z in blanks], 1)
+    return [Embedding.unpack(x, z).to(device) for x, z in zip(columns, blanks, strict=True)]
 
 
 @torch.no_grad()
 def run_trial(
-    source: Source,
-    split: Split,
-    metrics: Sequence[MCEKISS],
-    rerank: bool,
-    ap: AveragePrecision,
-) -> list[Trial]:
-    data, count = source.data, len(split.query)
+    source: Source, split: Split, metric: MCEKISS, z: Embedding, rerank: bool, ap: AveragePrecision
+) -> Trial:
+    """`z` holds the split's queries and then its gallery."""
+    data, count, size = source.data, len(split.query), len(split.gallery)
     ids, cameras, groups = zip(data.labels(split.query), data.labels(split.gallery), strict=True)
-    matches = Matches.of((count, len(split.gallery)), ids, cameras, groups)
-    embeddings = embed_rows(source, np.concatenate([split.query, split.gallery]), metrics)
-    trials = []
-    for metric, z in zip(metrics, embeddings, strict=True):
-        query, gallery = z[:count], z[count:]
-        scores, closest = _score(query, gallery, matches, rerank, ap, source.distributed)
-        open_set = None
-        if metric.calibration is not None:
-            identities = len(np.unique(data.ids[split.gallery]))
-            size = len(split.gallery)
-            views = data.views
-            apart = (
-                views is not None and not np.isin(views[split.query], views[split.gallery]).any()
-            )
-            threshold = metric.calibration.threshold(
-                identities, size, size * split.closed_set, apart
-            )
-            open_set = {"asked": metric.calibration.rate, "threshold": threshold.value}
-            open_set |= {"supported": threshold.supported, **closest.rates(threshold.value)}
-        strips = (
-            []
-            if data.features is not None
-            else _strips(source, split, query, gallery, matches, closest)
-        )
-        trials.append(Trial(scores, metric.report, closest, open_set, strips))
-    return trials
-
-
-def _score(
-    query: Embedding,
-    gallery: Embedding,
-    matches: Matches,
-    rerank: bool,
-    ap: AveragePrecision,
-    distributed: bool,
-) -> tuple[Scores, Closest]:
-    """The threshold is for plain distances, so they are looked at before any re-ranking."""
-    rows = row_blocks(len(query), len(gallery))
-    found: list[Closest] = []
+    matches = Matches.of((count, size), ids, cameras, groups)
+    query, gallery, calibration = z[:count], z[count : count + size], metric.calibration
+    # Like an unlabelled image in a gallery, a distractor stands for itself.
+    own = torch.from_numpy(np.where(data.people[split.gallery], 0, 1 + np.arange(size)))
+    identity = torch.where(own > 0, -own, matches.gallery_ids).unique(return_inverse=True)[1]
+    identities = len(np.unique(data.ids[split.gallery]))
+    judge: Judge
+    if isinstance(calibration, Thresholds):
+        views = data.views
+        apart = views is not None and not np.isin(views[split.query], views[split.gallery]).any()
+        judge = calibration.threshold(identities, size, size * split.closed_set, apart)
+    else:
+        judge = calibration.for_gallery(float(split.closed_set)) if calibration else Uncalibrated()
+    rows, found = row_blocks(count, size), []
 
     def observed() -> Iterator[tuple[slice, Tensor]]:
-        for block in distance_blocks(query, gallery, rows[own_share(len(rows), distributed)]):
-            found.append(Closest.of(block[1], block[0], matches))
-            yield block
+        """Verdicts are on plain distances, so they are reached before any re-ranking."""
+        share = rows[own_share(len(rows), source.distributed)]
+        for block, distances in distance_blocks(query, gallery, share):
+            found.append(Outcomes.of(distances, block, matches, identity, judge))
+            yield block, distances
 
-    blocks = (
-        Reranker(query, gallery, distributed=distributed).blend(observed())
-        if rerank
-        else observed()
+    blocks = observed()
+    if rerank:
+        blocks = Reranker(query, gallery, distributed=source.distributed).blend(blocks)
+    scores = score_blocks(blocks, matches, MAX_RANK, ap, source.distributed)
+    outcomes = Outcomes.cat(x for share in gather_objects(found, source.distributed) for x in share)
+    open_set = None
+    if calibration is not None:
+        searches = independent_searches(matches.query_ids[outcomes.genuine.isfinite()])
+        open_set = outcomes.rates() | {"searches": searches, "strangers": searches}
+        open_set |= {"asked": calibration.rate, "identities": identities}
+        open_set["supported"] = judge.caveat(identities) is None
+        if split.closed_set:
+            open_set |= held_out_strangers(metric)
+    strips = (
+        []
+        if data.features is not None
+        else _strips(source, split, query, gallery, matches, outcomes)
     )
-    scores = score_blocks(blocks, matches, MAX_RANK, ap, distributed)
-    pieces = [piece for share in gather_objects(found, distributed) for piece in share]
-    return scores, Closest(
-        torch.cat([p.genuine for p in pieces]), torch.cat([p.impostor for p in pieces])
-    )
+    return Trial(scores, metric.report, outcomes, open_set, strips)
+
+
+def held_out_strangers(metric: MCEKISS) -> dict[str, float]:
+    """A closed set has no strangers, but the fit's own folds had."""
+    found = metric.calibration
+    if not isinstance(found, Calibration):
+        return {}
+    return {"false_accept_rate": found.strangers_named, "strangers": found.strangers}
 
 
 def _strips(
@@ -107,13 +101,13 @@ def _strips(
     query: Embedding,
     gallery: Embedding,
     matches: Matches,
-    closest: Closest,
+    outcomes: Outcomes,
 ) -> list[Strip]:
     """Ranked lists of a few queries that succeed and a few that fail, evenly spaced among each."""
-    data, right = source.data, closest.genuine < closest.impostor
+    data, right = source.data, outcomes.genuine < outcomes.impostor
     assert source.descriptor is not None
     strips = []
-    for kind in (right, closest.genuine.isfinite() & ~right):
+    for kind in (right, outcomes.genuine.isfinite() & ~right):
         rows = kind.nonzero()[:, 0].tolist()
         for row in rows[:: max(1, len(rows) // STRIPS_OF_EACH_KIND)][:STRIPS_OF_EACH_KIND]:
             columns = ranked_list(query, gallery, row, matches, STRIP_LENGTH).numpy()

@@ -15,7 +15,7 @@ from . import recipe
 from .closed_form import finish
 from .folds import Out, Survey, seeded, some_rows
 from .pca import fit_normalization, fit_projection
-from .strangers import calibrate_folds
+from .rehearsal import rehearse
 from .task import Task
 
 PAPER_METHODS = ("kiss", "mce-paper")
@@ -42,10 +42,9 @@ def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
         return plain_metric(method, survey.features, survey.device, form)
 
     def solve() -> MCEKISS:
-        metric = learn(())
-        metric.calibration = calibrate_folds(survey, task.rate, learn)
+        metric = learn(None)
         metric.report = metric.report or FitReport(method, metric.form, ranks=[metric.width or 0])
-        return metric
+        return rehearse(metric, task.rate, survey, map(learn, survey.outs()))
 
     metric = task.rows.once(solve)
     metric.reductions[0] = reduction or metric.reductions[0]

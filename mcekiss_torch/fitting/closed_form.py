@@ -11,7 +11,7 @@ from . import recipe
 from .folds import Out
 from .pca import compact
 
-#: Σ₁ and Σ₀ (2, K, K) of a part, without some lots.
+#: Σ₁ and Σ₀ (2, K, K) of a part, without a lot.
 Covariances = Callable[[int, Out], Tensor]
 
 
@@ -34,7 +34,7 @@ class Shape:
 
 
 class ClosedForms:
-    """Metrics on reduced rows, of any shape and without any lots. Each is diagonalised once."""
+    """Metrics on reduced rows, of any shape and without any lot. Each is diagonalised once."""
 
     def __init__(self, moments: Covariances, reductions: Sequence[Reduction], kind: dtype) -> None:
         self._covariances, self.reductions, self._dtype = moments, reductions, kind
@@ -42,7 +42,7 @@ class ClosedForms:
         # One unit for all folds keeps their distances on the final metric's scale.
         self._units = [
             max(float(values[1].mean()), recipe.LEAST_UNIT * float(values[0].mean())) or 1.0
-            for values, _, _ in self._diagonal(())
+            for values, _, _ in self._diagonal(None)
         ]
 
     def floors(self, shape: Shape) -> list[float]:
@@ -77,8 +77,7 @@ class ClosedForms:
             sketched = covariances.diagonal(0, 1, 2)[:, k:].mean(1).clamp_min(0)
             tail = sketched * reduction.sketch_width / max(reduction.width - k, 1)
             parts.append((*diagonalize(covariances[:, :k, :k], dtype), tail.to(dtype)))
-        # Metrics without two lots are wanted only once.
-        return self._known.setdefault(out, parts) if len(out) < 2 else parts
+        return self._known.setdefault(out, parts)
 
 
 def finish(metric: MCEKISS) -> MCEKISS:

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from ..core.devices import CPU, default_device
+from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
 from ..core.parts import whole
 from ..core.precision import full_precision
 from ..data.rows import Rows, checked_pairs, tensor_rows, working_type
-from ..evaluation.thresholds import check_rate
+from ..evaluation.calibration import Rehearsal, calibrate, independent_searches
+from ..evaluation.doubts import Doubts
+from ..evaluation.verdicts import check_rate
 from ..metric import MCEKISS
 from ..metric.statistics import second_moment
 from . import recipe
@@ -42,8 +45,11 @@ def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -
         raise ValueError(f"the parts need {needed} feature columns, got {width}")
     with _fitting_mode(rows.like.device):
         if settings.method in CHOOSING_METHODS:
-            held = None if validation is None else _validation_fold(validation, rows, settings.seed)
-            fitted = fit_default(Task(rows, settings, held, rate), parts or whole(width))
+            held = None
+            if validation is not None:
+                held = _other_people(validation, rows.like, rows.distributed, "validation")
+            task = Task(rows, settings, held, rate or DEFAULT_FALSE_ACCEPT_RATE)
+            fitted = fit_default(task, parts or whole(width))
         elif validation is None:
             fitted = fit_baseline(Task(rows, settings, None, rate), parts)
         else:
@@ -61,7 +67,7 @@ def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: T
     fitted: Any = MCEKISS(parts=metric.parts).to(like)
     fitted.settings = replace(settings, steps=0)
 
-    def covariances(part: int, _: Out = ()) -> Tensor:
+    def covariances(part: int, _: Out = None) -> Tensor:
         blocks = (fitted.reductions[part](block.to(like)) for block in x.split(recipe.CHUNK_ROWS))
         differences = torch.sub(*torch.cat(list(blocks)).chunk(2))
         return torch.stack([second_moment(differences[k]) for k in (positive, ~positive)])
@@ -73,7 +79,8 @@ def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: T
         elif report.floor is not None:  # Otherwise a plain distance has won.
             shape = Shape(report.floor, report.negative_weight, report.unit_length)
             closed = ClosedForms(covariances, fitted.reductions, like.dtype)
-            fitted.spectra = finish(closed.metric(shape, (), fitted.form)).spectra
+            fitted.spectra = finish(closed.metric(shape, None, fitted.form)).spectra
+    fitted.calibration, fitted.doubts = None, Doubts()  # They were of other covariances.
     return metric.adopt(fitted, x.shape[1], ["The closed form, from listed pairs."], rows=len(x))
 
 
@@ -87,14 +94,24 @@ def _linked(x: Tensor, positive: Tensor) -> tuple[Tensor, Tensor]:
     return rows, ids
 
 
-def _validation_fold(validation: Any, training: Rows, seed: int) -> Fold:
-    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
-        raise ValueError("expected validation=(features, ids) or (features, ids, cameras)")
-    like = training.like
-    rows = tensor_rows(validation[0], validation[1:], like, training.distributed, "validation")
+def calibrate_on(metric: MCEKISS, people: Sequence[Any], rate: float, anchor: Tensor) -> Any:
+    check_rate(rate)
+    frozen = metric.freeze()
+    with _fitting_mode(anchor.device):
+        fold = _other_people(people, anchor.new_empty((0, frozen.width)), False, "calibration")
+        if (count := len((ids := fold.labels.ids).unique())) < recipe.LEAST_IDENTITIES:
+            raise ValueError(f"expected calibration rows of three or more identities, got {count}")
+        z, unseen = frozen.embed(fold.features), torch.ones(fold.held, dtype=torch.bool)
+        searches = Rehearsal(fold.counted(z.distances(z)), ids, ids, unseen)
+        metric.calibration = calibrate([searches], rate, independent_searches(ids))
+    return metric
+
+
+def _other_people(people: Any, like: Tensor, distributed: bool, role: str) -> Fold:
+    if not isinstance(people, tuple | list) or not 2 <= len(people) <= 4:
+        raise ValueError(f"expected {role}=(features, ids) or (features, ids, cameras)")
+    rows = tensor_rows(people[0], people[1:], like, distributed, role)
     if (width := rows.like.shape[1]) != like.shape[1]:
-        raise ValueError(
-            f"validation rows have {width} features, but training rows {like.shape[1]}"
-        )
-    wanted = some_rows(rows.labels, recipe.VALIDATION_ROWS, seed)
-    return Fold((), rows.take(wanted).to(like), rows.labels[wanted])
+        raise ValueError(f"{role} rows have {width} features, but training rows {like.shape[1]}")
+    wanted = some_rows(rows.labels, recipe.VALIDATION_ROWS)
+    return Fold.of_unseen(None, rows.take(wanted).to(like), rows.labels[wanted])

@@ -75,10 +75,10 @@ def _round_and_sketch(reduction: Reduction, width: int, generator: torch.Generat
 
 
 def compact(matrix: Tensor) -> Tensor:
-    """A large float32 matrix of values near 1 or less, rounded to half precision."""
+    """A large float32 matrix, rounded to half precision if that can hold its values."""
     matrix = matrix.contiguous()
     large = matrix.numel() > recipe.LARGE and matrix.dtype == torch.float32
-    return matrix.copy_(matrix.half()) if large else matrix
+    return matrix.copy_(matrix.half()) if large and matrix.half().isfinite().all() else matrix
 
 
 def _leading(matrix: Tensor, rank: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,9 @@ WIDE_BLOCK = 32
 # Held-out identities.
 FOLDS, LEAST_FOLD_IDENTITIES, FOLD_ROWS, VALIDATION_ROWS = 5, 3, 1500, 3000
 #: With fewer identities, none can be held out.
-LEAST_IDENTITIES = 4
+LEAST_IDENTITIES = 3
+#: The share of an identity's cameras, groups or rows that stand for later photos in one fold.
+SPARED_SHARE = 0.25
 #: Steps and forms need a gain of so many standard errors; the smoothing's choices, the second.
 SOME_EVIDENCE, CLEAR_EVIDENCE, LEAST_GAIN = 1.0, 2.0, 1e-4
 #: The plain distances are also compared in one gallery of so many rows, since small folds are easy.
@@ -77,10 +79,22 @@ FINAL_STEPS = 1.25
 #: With fewer rows than either, the steps cost much time and gain nothing.
 LEAST_VECTOR_ROWS, LEAST_ROWS_PER_RANK = 1200, 4
 
-# The threshold.
-LEAST_THRESHOLD_IDENTITIES, KNOWN_ROWS = 9, 3072
-#: The near tail of the strangers' distances is this share of them, or at least so many.
-NEAR_SHARE, LEAST_NEAR = 1 / 400, 20
+# Gallery offsets.
+#: The cohort's rows, in the saved metric and in a fold's.
+COHORT_ROWS, FOLD_COHORT_ROWS = 512, 192
+#: The ridge under which other identities explain a row, in mean squared lengths.
+COHORT_RIDGE = 0.1
+#: The traits' weights start here if rows can lie outside the fitted span, and else at zero.
+#: The last is over the identities: all new rows share the error in a few people's mean.
+START_OFFSETS = (0.5, 0.0, 0.9, 0.2, 1.0)
+#: They are fitted through a softmax over scores of unit deviation, with about this factor.
+SHARPNESS, SHARPNESS_DEVIATION = 4.0, 2.0
+#: The most queries of a fold that take part.
+OFFSET_QUERIES = 96
+
+# Verdicts.
+#: Calibration searches up to so many training rows; the second compare two metrics' scales.
+KNOWN_ROWS, SCALE_ROWS = 2048, 256
 
 # The baselines. The paper fixes its 40 dimensions, and XQDA's authors the ridge.
 PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.03, 50, 0.1

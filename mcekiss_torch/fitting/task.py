@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from ..core.parts import consecutive
 from ..core.processes import add_up, place
 from ..core.progress import track
 from ..data.rows import Rows
-from ..metric import Reduction, Settings
+from ..metric import PairLabels, Reduction, Settings
+from ..metric.pairs import turns
 from ..metric.statistics import PairWeights, Statistics
 from . import recipe
 from .folds import Fold, Survey, reduce, seeded, some_rows
@@ -28,9 +30,11 @@ class Task:
         unpaired = labels.classes[0][1].bincount(labels.partners) == 0
         self.identities = int((~unpaired).sum())
         count = min(max(self.identities // recipe.LEAST_FOLD_IDENTITIES, 2), recipe.FOLDS)
+        count += self.identities == recipe.LEAST_IDENTITIES  # Each fold must train on two.
         order = torch.randperm(len(unpaired), generator=seeded(seed))
         turn = order[unpaired[order].argsort(stable=True)].argsort()
         self.lots = turn[labels.classes[0][1]] % count
+        self.spared = _spared(labels, turn // count % 2 == 1, seed)
         room = min(recipe.SAMPLE_ROWS, recipe.SAMPLE_BYTES // (like.shape[1] * like.element_size()))
         limit = max(room, (settings.pca or recipe.MOST_RANK) + 1)
         #: The rows that are kept once reduced, and which of those are also held raw at first.
@@ -43,7 +47,7 @@ class Task:
         x = rows.take(wanted)
         if all((block == x[0]).all() for block in x.split(256)):
             raise ValueError("all training rows are equal, so they cannot tell identities apart")
-        return Survey(x, rows.labels[wanted], self.lots[wanted], rows.like.device, self.validation)
+        return self._survey(x, wanted, self.validation)
 
     def survey(
         self, sample: Survey, reductions: Sequence[Reduction], balanced: bool, across: bool = True
@@ -90,8 +94,16 @@ class Task:
                 raise ValueError("the training features hold NaN, or values too large to square")
         for part in statistics:  # Summed, they need no more precision than the features have.
             part[:] = [Statistics(*(field.to(kept.dtype) for field in share)) for share in part]
-        labels, lots = rows.labels[self.kept], self.lots[self.kept]
-        return Survey(kept, labels, lots, device, sample.validation, statistics)
+
+        def summed(part: int, some: Tensor) -> Statistics:
+            x = kept[some, spans[part][0] : spans[part][0] + widths[part]]
+            return Statistics.of(x.to(device), labels[self.kept[some]], balanced)
+
+        return self._survey(kept, self.kept, sample.validation, statistics, summed)
+
+    def _survey(self, x: Tensor, which: Tensor, *others: Any) -> Survey:
+        roles = self.rows.numbers[which], self.lots[which], self.spared[which]
+        return Survey(x, self.rows.labels[which], *roles, self.rows.like.device, *others)
 
     def _reduced(
         self, wanted: Tensor, sample: Survey, reductions: Sequence[Reduction]
@@ -110,3 +122,17 @@ class Task:
                 chunk = []
         if chunk:
             yield [torch.cat(column) for column in zip(*chunk, strict=True)]
+
+
+def _spared(labels: PairLabels, may_lose_pairs: Tensor, seed: int) -> Tensor:
+    """Which rows stand for later photos: a share of each identity's cameras, groups or rows.
+
+    An identity with just two of those gives one only if `may_lose_pairs` says so.
+    """
+    identity = labels.classes[0][1]
+    unit = labels.classes[1][1] if labels.classes[1:] else torch.arange(len(labels))
+    owner = unit.new_zeros(int(unit.max()) + 1).index_put_((unit,), identity)
+    order, units = torch.randperm(len(owner), generator=seeded(seed)), owner.bincount()
+    turn = turns(owner[order])[order.argsort()]
+    count = (units * recipe.SPARED_SHARE).long().clamp_min(1) * (units + may_lose_pairs > 2)
+    return (turn < count[owner])[unit]

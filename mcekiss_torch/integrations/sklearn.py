@@ -20,6 +20,9 @@ _DTYPES = [np.float64, np.float32]
 class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Maps rows to vectors whose squared Euclidean distance is the fitted metric, `metric_`.
 
+    If the features are wider than the fit's components, each vector is also scaled so that training
+    rows and later ones are equally easy to find.
+
     The options are `MCEKISS`'s; the form is `psd` or `cosine`. As there, the label -1 is junk,
     unless it is one of just two classes.
     """
@@ -62,7 +65,9 @@ class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         check_is_fitted(self)
         X = validate_data(self, X, dtype=_DTYPES, reset=False)
         with torch.no_grad():
-            return self._frozen.embed(X).vectors.numpy().astype(X.dtype, copy=False)
+            z, offsets = self._frozen.embed(X), self._frozen.offsets
+            vectors = z.vectors if offsets is None else offsets.folded(z)
+        return vectors.numpy().astype(X.dtype, copy=False)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

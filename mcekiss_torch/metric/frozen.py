@@ -1,7 +1,8 @@
 """The one path from rows to vectors, and a metric as fixed layers on that path."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,15 +11,16 @@ from torch import Tensor, nn
 from ..core.embedding import Embedding
 from ..core.precision import full_precision
 from ..core.tensors import Matrix, as_matrix, join, unit_rows
+from .cohort import Cohort, Offsets
 from .reduction import Reduction
 from .spectra import Factor
 
 
-def embed(x: Tensor, parts: Sequence[tuple[Reduction, Factor]], form: str) -> Embedding:
-    """Reduce and project each part of the rows (N, D), then apply the form."""
-    with full_precision(x.device):
-        vectors = join([factor.project(reduce(x)) for reduce, factor in parts])
-    weights = torch.cat([factor.weights for _, factor in parts]).to(vectors.dtype)
+def project(parts: Iterable[Tensor], factors: Sequence[Factor], form: str) -> Embedding:
+    """Project each part's reduced rows, then apply the form."""
+    with full_precision(factors[0].weights.device):
+        vectors = join([factor.project(y) for y, factor in zip(parts, factors, strict=True)])
+    weights = torch.cat([factor.weights for factor in factors]).to(vectors.dtype)
     if form == "indefinite":
         return Embedding(vectors, weights)
     kept = weights > 0
@@ -38,28 +40,35 @@ def accept(features: Matrix, width: int, like: Tensor) -> Tensor:
 class FrozenMetric(nn.Module):
     """`MCEKISS.freeze()`: features (N, D) -> query vectors and gallery vectors, both (N, R + 1).
 
-    A query vector's inner product with a gallery vector is δ(q, 0) − δ(q, g), so the largest inner
-    products are the nearest neighbours, in every form.
+    This is what searches rank by: δ(q, g) less the gallery row's offset. A query vector's inner
+    product with a gallery vector is δ(q, 0) less that, so the largest are the best matches.
     """
 
-    def __init__(self, parts: Sequence[tuple[Reduction, Factor]], form: str, width: int) -> None:
+    def __init__(
+        self,
+        reductions: Sequence[Reduction],
+        factors: Sequence[Factor],
+        cohort: Cohort | None,
+        form: str,
+        width: int,
+    ) -> None:
         super().__init__()
         self.form, self.width = form, width
-        self.parts: Any = nn.ModuleList()
-        for reduction, factor in parts:
-            # This copy shares the large buffers, but moves between devices on its own.
-            part: Any = copy.deepcopy(reduction, {id(b): b for b in reduction.buffers()})
-            for name in ("axes", "weights", "lengths"):
-                part.register_buffer(name, getattr(factor, name))
-            part.remainder = factor.remainder
-            self.parts.append(part)
+        # These copies share the large buffers, but move between devices on their own.
+        shared = {id(buffer): buffer for m in (*reductions, *factors) for buffer in m.buffers()}
+        self.reductions = nn.ModuleList(copy.deepcopy(r, shared) for r in reductions)
+        self.factors: Any = nn.ModuleList(copy.deepcopy(f, shared) for f in factors)
+        widths = [r.rank + r.sketch_width for r in reductions]
+        self.offsets: Offsets | None = None
+        if cohort is not None:
+            self.offsets = Offsets(cohort, project(cohort.rows.split(widths, 1), factors, form))
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         z = self._embed(features)
         return z.query_vectors(), z.gallery_vectors()
 
     def embed(self, features: Matrix) -> Embedding:
-        return self._embed(accept(features, self.width, next(self.buffers())))
+        return self._embed(accept(features, self.width, self.factors[0].weights))
 
     def query_vectors(self, features: Matrix) -> Tensor:
         return self.embed(features).query_vectors()
@@ -68,5 +77,7 @@ class FrozenMetric(nn.Module):
         return self.embed(features).gallery_vectors()
 
     def _embed(self, x: Tensor) -> Embedding:
-        parts = [(p, Factor(p.axes, p.weights, p.lengths, p.remainder)) for p in self.parts]
-        return embed(x, parts, self.form)
+        with full_precision(x.device):
+            reduced = [reduce(x) for reduce in self.reductions]
+            z = project(reduced, self.factors, self.form)
+            return z if self.offsets is None else replace(z, offsets=self.offsets(z, join(reduced)))

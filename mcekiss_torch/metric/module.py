@@ -10,12 +10,16 @@ from torch import Tensor, nn
 
 from .. import version1
 from ..core.embedding import Embedding
+from ..core.fingerprints import fingerprint
 from ..core.labels import Labels
+from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
 from ..core.parts import Part, as_parts, consecutive, whole
 from ..core.precision import full_precision
 from ..core.tensors import Matrix
-from ..evaluation.thresholds import Calibration
-from .frozen import FrozenMetric, accept, embed
+from ..evaluation.doubts import Doubts
+from ..evaluation.verdicts import Calibration
+from .cohort import Cohort
+from .frozen import FrozenMetric, accept, project
 from .reduction import Reduction
 from .settings import FitReport, Settings
 from .spectra import Factor, Spectra
@@ -66,8 +70,11 @@ class MCEKISS(nn.Module):
         self.parts = None if parts is None else as_parts(parts)
         self.width, self.form = width, form
         self.report: FitReport | None = None
-        self.calibration: Calibration | None = None
+        #: Training rows whose labels look wrong, by their numbers. A file does not keep them.
+        self.doubts = Doubts()
+        self._calibrated: tuple[Any, str] = None, ""
         self.reductions, self.spectra = nn.ModuleList(), nn.ModuleList()
+        self.cohort: Cohort | None = None
         # Records `.to()` while there are no parameters yet.
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         if width is not None:
@@ -82,6 +89,16 @@ class MCEKISS(nn.Module):
         metric.spectra.extend(spectra)
         metric.width = spans[-1][1]
         return metric
+
+    @property
+    def calibration(self) -> "Calibration | version1.Thresholds | None":
+        """What gives a gallery's verdicts. It is None once the parameters or the form change."""
+        found, state = self._calibrated
+        return found if found and state == _stamp(self.spectra.state_dict(), self.form) else None
+
+    @calibration.setter
+    def calibration(self, found: Calibration | None) -> None:
+        self._calibrated = found, _stamp(self.spectra.state_dict(), self.form)
 
     def fit(
         self,
@@ -98,8 +115,9 @@ class MCEKISS(nn.Module):
 
         Same-person pairs within a camera or within a group (a burst, a track) do not count.
         `validation=(features, ids[, cameras[, groups]])` are other people to make every choice on.
-        `false_accept_rate` also sets `calibration`. With `distributed`, every process calls this
-        with its own rows, and all end with the same metric.
+        `calibration` is for `false_accept_rate`; without one, `mce` and `smoothed` take 0.1 and the
+        others skip it. With `distributed`, every process calls this with its own rows, and all end
+        with the same metric.
         """
         from ..data.rows import tensor_rows
         from ..fitting.methods import fit_rows
@@ -131,9 +149,23 @@ class MCEKISS(nn.Module):
 
         return fit_listed_pairs(self, (first, second), same, self._anchor)
 
+    def calibrate(
+        self,
+        features: Matrix,
+        ids: Labels,
+        cameras: Labels | None = None,
+        *,
+        groups: Labels | None = None,
+        false_accept_rate: float = DEFAULT_FALSE_ACCEPT_RATE,
+    ) -> Self:
+        """Set `calibration` from three or more people that the metric was not fitted on."""
+        from ..fitting.methods import calibrate_on
+
+        return calibrate_on(self, (features, ids, cameras, groups), false_accept_rate, self._anchor)
+
     def adopt(self, fitted: Any, width: int, notes: Sequence[str], **counts: int) -> Self:
         """Take over a fitted metric's modules and findings. The settings stay."""
-        for name in ("reductions", "spectra", "form", "calibration", "_anchor"):
+        for name in ("reductions", "spectra", "cohort", "form", "doubts", "_calibrated", "_anchor"):
             setattr(self, name, getattr(fitted, name))
         self.width, notes = width, [*notes, *fitted.report.notes]
         self.report = replace(fitted.report, method=self.settings.method, notes=notes, **counts)
@@ -166,8 +198,11 @@ class MCEKISS(nn.Module):
 
     @torch.no_grad()
     def freeze(self) -> FrozenMetric:
-        """The metric as it is now, as layers with no parameters and no orthonormalisation."""
-        return FrozenMetric(self._factors(narrow=True), self.form, self.width or 0).eval()
+        """What searches rank by: δ as it is now, less gallery offsets, as fixed layers."""
+        factors = self._factors(narrow=True)
+        return FrozenMetric(
+            self.reductions, factors, self.cohort, self.form, self.width or 0
+        ).eval()
 
     def get_extra_state(self) -> Tensor:
         """Everything but the tensors, as JSON bytes, so that a state dict holds only tensors."""
@@ -180,7 +215,7 @@ class MCEKISS(nn.Module):
             "reductions": [r.settings() for r in self.reductions],
             "spectra": [s.settings() for s in self.spectra],
             "report": self.report and asdict(self.report),
-            "calibration": self.calibration and asdict(self.calibration),
+            "calibration": (calibration := self.calibration) and asdict(calibration),
         }
         text = json.dumps(state, default=lambda x: x.item())
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()
@@ -196,19 +231,19 @@ class MCEKISS(nn.Module):
     def _repr_html_(self) -> str | None:
         return None if self.report is None else "<b>MCEKISS</b>" + self.report._repr_html_()
 
-    def _factors(self, narrow: bool = False) -> list[tuple[Reduction, Factor]]:
+    def _factors(self, narrow: bool = False) -> list[Factor]:
         if not self.spectra:
             raise RuntimeError("this MCEKISS is empty: call fit, load a state dict or give a width")
-        parts = zip(self.reductions, self.spectra, strict=True)
         with full_precision(self._anchor.device):
-            return [(r, spectra.factor(self.form != "indefinite", narrow)) for r, spectra in parts]
+            return [spectra.factor(self.form != "indefinite", narrow) for spectra in self.spectra]
 
     def _embed(self, *sides: Matrix) -> list[Embedding]:
         """Embed each side, factorising once for all."""
         factors = self._factors()
         rows = [accept(side, self.width or 0, self._anchor) for side in sides]
         dtype = torch.promote_types(rows[0].dtype, rows[-1].dtype)
-        return [embed(x.to(dtype), factors, self.form) for x in rows]
+        reduced = ((reduce(x.to(dtype)) for reduce in self.reductions) for x in rows)
+        return [project(parts, factors, self.form) for parts in reduced]
 
     def _start_fresh(self, width: int) -> None:
         parts = self.parts or whole(width)
@@ -249,11 +284,18 @@ class MCEKISS(nn.Module):
             for new, old in zip(spectra, self.spectra, strict=True):
                 new._parameters.update(old._parameters)
         self.spectra, self.settings = spectra, Settings(**state["settings"])
+        self.cohort = Cohort(**blanks("cohort.")) if "cohort.rows" in tensors else None
         self.width, self.form = state["width"], state["form"]
         parts = [Part(p["name"], tuple(map(tuple, p["blocks"]))) for p in state["parts"] or ()]
         self.parts = tuple(parts) or None
         self.report = state["report"] and FitReport(**state["report"])
-        self.calibration = state["calibration"] and Calibration.from_dict(state["calibration"])
+        calibration = state["calibration"] and version1.calibration(state["calibration"])
+        self._calibrated = calibration, _stamp(_below("spectra.", tensors), self.form)
+        self.doubts = Doubts()
+
+
+def _stamp(spectra: Mapping[str, Tensor], form: str) -> str:
+    return form + fingerprint(spectra)
 
 
 def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

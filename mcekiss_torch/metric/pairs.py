@@ -22,7 +22,7 @@ class PairLabels:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, rows: Tensor) -> "PairLabels":
+    def __getitem__(self, rows: Tensor | slice) -> "PairLabels":
         cameras, groups = (None if x is None else x[rows] for x in (self.cameras, self.groups))
         return PairLabels(self.ids[rows], cameras, groups, self.across)
 

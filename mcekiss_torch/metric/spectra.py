@@ -1,7 +1,5 @@
 """The parameters of the two Gaussians, and the distance that they define (equation 13)."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
@@ -12,16 +10,22 @@ from ..core.tensors import join
 TIE_BREAK = 1e-8
 
 
-class Factor(NamedTuple):
-    """A distance as weighted squares of columns: δ(d) = Σ weights · project(d)²."""
+class Factor(nn.Module):
+    """A distance as weighted squares of columns: δ(d) = Σ weights · project(d)².
 
-    #: One or two matrices (K, k) to project on. Columns of a row past K pass through.
+    `axes` are one or two matrices (K, k) to project on. Columns of a row past K pass through.
+    With `lengths`, a row's columns are first divided by the root of Σ lengths · columns².
+    With `remainder`, K more columns carry the directions that the axes leave out.
+    """
+
     axes: Tensor
     weights: Tensor
-    #: If given, a row's columns are first divided by the root of Σ lengths · columns².
-    lengths: Tensor | None = None
-    #: Whether K more columns carry the directions that the axes leave out.
-    remainder: bool = False
+    lengths: Tensor | None
+
+    def __init__(self, remainder: bool, **buffers: Tensor | None) -> None:
+        super().__init__()
+        self.remainder = remainder
+        self._buffers.update(buffers)
 
     def project(self, y: Tensor) -> Tensor:
         axes = self.axes.to(y.dtype)
@@ -129,7 +133,8 @@ class Spectra(nn.Module):
             excess = precisions - tail if remainder else precisions
             precisions = torch.block_diag(excess[:1], excess[1:])
         same, different = torch.cat([precisions, tail.expand(2, width * remainder + self.extra)], 1)
-        return Factor(basis, same - self._gamma() * different, self._lengths(same), remainder)
+        weights = same - self._gamma() * different
+        return Factor(remainder, axes=basis, weights=weights, lengths=self._lengths(same))
 
     def _joint(self, positive: bool) -> Factor:
         """Axes along which q₁ is the plain squared length, and q₀ is diagonal."""
@@ -151,7 +156,9 @@ class Spectra(nn.Module):
         tail = self._tail().expand(2, self.extra)
         weights = torch.cat([weights.to(tail), tail[0] - self._gamma() * tail[1]])
         lengths = torch.cat([lengths.to(tail), tail[0]])
-        return Factor(axes[None].to(tail), weights, self._lengths(lengths))
+        return Factor(
+            False, axes=axes[None].to(tail), weights=weights, lengths=self._lengths(lengths)
+        )
 
     def _tail(self) -> Tensor:
         """1 / β of both Gaussians: (2, 1)."""

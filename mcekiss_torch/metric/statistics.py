@@ -62,6 +62,18 @@ class Statistics(NamedTuple):
         return cls(*(torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes))
 
     @classmethod
+    def of(cls, x: Tensor, labels: PairLabels, balanced: bool) -> "Statistics":
+        """Of rows that are all at hand."""
+        result = cls.zeros(x.shape[1], labels.across, x.device)
+        weights = PairWeights.of(labels, balanced)
+        sums = x.new_zeros((len(weights.classes), x.shape[1]))
+        for members in weights.members.to(x.device):
+            sums.index_add_(0, members, x)
+        result.add_rows(x, labels, weights.counts)
+        result.add_pairs(torch.cat([x, sums]), torch.cat([weights.rows, weights.classes]))
+        return cls(*(field.to(x.dtype) for field in result))
+
+    @classmethod
     def total(cls, shares: Iterable["Statistics"]) -> "Statistics":
         return cls(*(torch.stack(same).double().sum(0) for same in zip(*shares, strict=True)))
 

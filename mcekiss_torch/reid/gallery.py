@@ -1,8 +1,8 @@
-"""Searching enrolled images."""
+"""Enrolling images, and searching them."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,264 +10,273 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.devices import CPU, default_device, home
+from ..core.devices import CPU, default_device
 from ..core.embedding import Embedding, row_blocks
-from ..core.files import PathLike, write_files
+from ..core.files import PathLike
 from ..core.labels import Labels, as_text, check_length, is_junk
 from ..core.tensors import Matrix, as_matrix, check_finite
-from ..data.images import as_batch, digests, load_images
+from ..data.images import as_batch, digests
 from ..data.layouts import in_one_camera_folder, list_gallery
-from ..evaluation.neighbors import nearest
-from ..evaluation.thresholds import Threshold
-from . import storage
+from ..evaluation.verdicts import Judge, Uncalibrated
+from ..metric import MCEKISS
+from ..version1 import Thresholds
+from .answers import SearchResult
+from .entries import BLOCK, Entries, same_file
 from .extraction import on_device
 from .model import ReIDModel
-
-
-@dataclass(frozen=True)
-class Match:
-    """A gallery image. `path` is None for one that came from memory, `id` for an unlabelled one."""
-
-    path: str | None
-    distance: float
-    id: str | None
-    index: int
-
-
-class SearchResult(list[Match]):
-    """Matches, best first, and whether the best is close enough to name."""
-
-    def __init__(self, matches: Iterable[Match], threshold: Threshold | None) -> None:
-        super().__init__(matches)
-        self.threshold = threshold
-
-    @property
-    def is_new(self) -> bool | None:
-        """Whether nobody in the gallery is close enough; None if the model has no threshold."""
-        if self.threshold is None:
-            return None
-        return self[0].distance != 0 and self[0].distance > self.threshold.value
-
-    @property
-    def identity(self) -> str | None:
-        """The best match's id, or its path if it has none; None unless it is close enough."""
-        best = self[0]
-        return best.id or best.path or f"#{best.index}" if self.is_new is False else None
-
-    @property
-    def caveat(self) -> str | None:
-        if self.threshold is None:
-            return "The model has no threshold: it had too few identities to calibrate one."
-        if not self.threshold.supported:
-            return (
-                "The training data cannot support the false-accept rate asked for in a gallery of "
-                "this size, so the threshold is extrapolated. Train on more identities."
-            )
-        return None
+from .searching import answer, nearest_entries
 
 
 class Gallery:
-    """Images enrolled under a model, as it is when the gallery is made.
+    """Images enrolled under a model as it is now, or feature rows under a metric.
 
-    `cross_camera` says that no query shares a camera with the gallery, which allows a looser
-    threshold. By default that is assumed only if all images are in one folder named like a camera.
+    Threads may share one. `cross_camera` matters only to a version-1 model: it says that no query
+    shares a camera with the gallery, which allows a looser threshold.
     """
 
-    def __init__(self, model: ReIDModel, *, cross_camera: bool | None = None) -> None:
-        self.model, self.cross_camera = model, cross_camera
-        self.paths: list[str | None] = []
-        self.ids: list[str | None] = []
-        self._metric, self._fingerprint = model.metric.freeze(), model.fingerprint()
-        self._device, self._calibration = model.device, model.metric.calibration
-        self._digests = np.empty(0, dtype=np.int64)
-        self._chunks: list[Tensor] = []
-        self._rows: dict[str, int] = {}
-        self._size: tuple[int, int, bool] | None = None
+    def __init__(self, model: ReIDModel | MCEKISS, *, cross_camera: bool | None = None) -> None:
+        self.model = ReIDModel(None, model) if isinstance(model, MCEKISS) else model
+        self._metric, self._calibration = self.model.metric.freeze(), self.model.metric.calibration
+        self._entries = Entries(self.model.fingerprint(), cross_camera)
+        self._entries.place(self.model.device)
+        # Held while the entries are read or changed, but not while images are described.
+        self._lock = threading.RLock()
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self._entries)
 
     def __repr__(self) -> str:
         return f"Gallery({len(self):,} images)"
 
-    @torch.no_grad()
-    @default_device(CPU)
-    def add(self, images: Any, ids: Labels | None = None) -> Self:
-        """Enrol paths, PIL images or tensors, or a folder or CSV of them.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None}
 
-        In a folder, each subfolder names an identity. A path that is already enrolled is described
-        again only if its pixels have changed. If any image is unreadable, none is added.
-        """
-        descriptor = self.model.image_descriptor()
-        if isinstance(images, str | os.PathLike) and (listed := list_gallery(Path(images))):
-            images, ids = listed[0], listed[1] if ids is None else ids
-        items = as_batch(images)
-        names = _names(ids, len(items))
-        paths = [os.fspath(item) if isinstance(item, str | os.PathLike) else None for item in items]
-        known = np.array(
-            [self._rows.get(os.path.abspath(p), -1) if p else -1 for p in paths], dtype=int
-        )
-        found: list[int] = []
-        vectors = []
-        for pixels in on_device(items, descriptor.size, self._device):
-            prints, rows = digests(pixels), known[len(found) : len(found) + len(pixels)]
-            same = rows >= 0
-            same[same] = self._digests[rows[same]] == prints[same]
-            fresh = self._metric.gallery_vectors(descriptor(pixels[torch.from_numpy(~same)])).cpu()
-            batch = fresh.new_empty((len(pixels), fresh.shape[1]))
-            batch[torch.from_numpy(~same)] = fresh
-            if same.any():
-                batch[torch.from_numpy(same)] = self.vectors[torch.from_numpy(rows[same])].cpu()
-            vectors.append(batch)
-            found += prints.tolist()
-        if vectors:
-            self._enrol(torch.cat(vectors), paths, names, np.array(found, dtype=np.int64))
-        return self
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
-    @torch.no_grad()
-    def add_features(self, features: Matrix, ids: Labels | None = None) -> Self:
-        """Enrol rows (N, D) of the features that the metric was fitted on."""
-        x = as_matrix(features).detach()
-        check_finite(x)
-        names = _names(ids, len(x))
-        chunks = [
-            self._metric.gallery_vectors(x[rows]).cpu()
-            for rows in row_blocks(len(x), x.shape[1], 1 << 22)
-        ]
-        self._append(chunks, [None] * len(x), names, digests(x.float()))
-        return self
+    @property
+    def paths(self) -> list[str | None]:
+        return self._entries.paths
+
+    @property
+    def ids(self) -> list[str | None]:
+        return self._entries.ids
+
+    @property
+    def cross_camera(self) -> bool | None:
+        return self._entries.cross_camera
+
+    @cross_camera.setter
+    def cross_camera(self, value: bool | None) -> None:
+        self._entries.cross_camera = value
 
     @property
     def vectors(self) -> Tensor:
-        """(G, R + 1), for an inner-product index; see `FrozenMetric`."""
-        if not self._chunks:
-            raise ValueError("the gallery is empty: add images first")
-        device = home(sum(chunk.nbytes for chunk in self._chunks), self._device)
-        self._chunks = [chunk.to(device) for chunk in self._chunks]
-        if len(self._chunks) > 1:
-            self._chunks = [torch.cat(self._chunks)]
-        return self._chunks[0]
+        """A copy of them all, (G, R + 1), for an inner-product index; see `FrozenMetric`."""
+        with self._lock:
+            return torch.cat(self._searchable().blocks)
 
+    @torch.no_grad()
+    @default_device(CPU)
+    def add(self, images: Any, ids: Labels | None = None) -> Self:
+        """Enrol paths, PIL images or tensors, or a folder or CSV of them; under a metric, rows.
+
+        In a folder, each subfolder names an identity, and what is no longer there is removed. Only
+        pixels that are not yet enrolled are described. If any image is unreadable, nothing changes.
+        """
+        if self._are_rows(images):
+            return self.add_features(images, ids)
+        descriptor, folder = self.model.image_descriptor(), None
+        if isinstance(images, str | os.PathLike) and (listed := list_gallery(Path(images))):
+            folder = os.path.abspath(images) if os.path.isdir(images) else None
+            images, ids = listed[0], listed[1] if ids is None else ids
+        items = as_batch(images)
+        names = _names(ids, len(items))
+        paths = [os.path.abspath(x) if isinstance(x, str | os.PathLike) else None for x in items]
+        vectors: list[Tensor] = []
+        found: list[int] = []
+        for pixels in on_device(items, descriptor.size, self._entries.device):
+            prints = digests(pixels).tolist()
+            with self._lock:
+                rows = self._rows_of(prints)
+                known = {
+                    d: self._entries.vector(own[0]).to(CPU, copy=True) for d, own in rows.items()
+                }
+            if fresh := [i for i, digest in enumerate(prints) if digest not in known]:
+                described = self._metric.gallery_vectors(descriptor(pixels[fresh])).cpu()
+                known.update(zip((prints[i] for i in fresh), described, strict=True))
+            vectors += [known[digest] for digest in prints]
+            found += prints
+        with self._lock:
+            self._enrol(vectors, paths, names, found, folder)
+        return self
+
+    @torch.no_grad()
+    @default_device(CPU)
+    def add_features(self, features: Matrix, ids: Labels | None = None) -> Self:
+        """Enrol rows (N, D) of the features that the metric was fitted on."""
+        x = _checked(features)
+        names, blocks = _names(ids, len(x)), row_blocks(len(x), x.shape[1], BLOCK // 2)
+        vectors = [self._metric.gallery_vectors(x[rows]).cpu() for rows in blocks]
+        prints = digests(x.float())
+        with self._lock:
+            self._entries.append(vectors, [None] * len(x), names, prints)
+        return self
+
+    def remove(self, ids: Labels = (), paths: Iterable[PathLike] | PathLike = ()) -> Self:
+        """Remove identities, and images or folders of them. Each must be there, or none goes."""
+        with self._lock:
+            self._entries.remove(ids, paths)
+        return self
+
+    def rename(self, old: str | int, new: str | int) -> Self:
+        """Give an identity another id. If that is taken, the two become one."""
+        with self._lock:
+            self._entries.rename(old, new)
+        return self
+
+    @torch.no_grad()
+    @default_device(CPU)
     def search(self, query: Any, k: int = 10) -> SearchResult:
         """The k nearest to one image, or to several images of one person by their mean distance."""
-        z, prints = self._embed(query)
-        if not len(z):
+        batches = [(z.query_vectors(), z.norms(), prints) for z, prints in self._embedded(query)]
+        if not batches:
             raise ValueError("expected at least one query image")
-        mean = z.query_vectors().mean(0, keepdim=True), z.norms().mean(0, keepdim=True)
-        return self._results(*mean, prints if len(z) == 1 else [None], k)[0]
+        vectors, norms, prints = zip(*batches, strict=True)
+        single = prints[0] if sum(map(len, prints)) == 1 else [None]
+        means = torch.cat(vectors).mean(0, keepdim=True), torch.cat(norms).mean(0, keepdim=True)
+        return self._answer(*means, single, k)[0]
 
+    @torch.no_grad()
+    @default_device(CPU)
     def search_each(self, queries: Any, k: int = 10) -> list[SearchResult]:
         """One search per image."""
-        z, prints = self._embed(queries)
-        return self._results(z.query_vectors(), z.norms(), prints, k)
+        return [
+            result
+            for z, prints in self._embedded(queries)
+            for result in self._answer(z.query_vectors(), z.norms(), prints, k)
+        ]
 
     @torch.no_grad()
     def search_features(self, features: Matrix, k: int = 10) -> tuple[Tensor, Tensor]:
         """For rows (Q, D), the distances and indices of the k nearest: both (Q, k)."""
-        x = as_matrix(features)
-        check_finite(x)
-        z = self._metric.embed(x)
-        return self._nearest(z.query_vectors(), z.norms(), k)
-
-    def threshold(self) -> Threshold | None:
-        """The largest distance that names an identity in a gallery of this size."""
-        if self._calibration is None or not len(self):
-            return None
-        if self._size is None:
-            trained = int(np.isin(self._digests, self.model.train_digests).sum())
-            one_camera = len(self._rows) == len(self) and in_one_camera_folder(self._rows)
-            self._size = (len(set(self.ids) - {None}) + self.ids.count(None), trained, one_camera)
-        identities, trained, one_camera = self._size
-        apart = one_camera if self.cross_camera is None else self.cross_camera
-        return self._calibration.threshold(identities, len(self), trained, apart)
+        z = self._metric.embed(_checked(features))
+        with self._lock:
+            products, index = nearest_entries(self._searchable(k), z.query_vectors(), k)
+        distances = z.norms()[:, None].to(products.device) - products
+        return distances.clamp_min(0) if z.weights is z.offsets is None else distances, index
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the vectors, ids and absolute paths; not the images."""
-        paths = [p and os.path.abspath(p) for p in self.paths]
-        header = {"model": self._fingerprint, "paths": paths, "ids": self.ids}
-        tensors = {"vectors": self.vectors, "digests": torch.from_numpy(self._digests)}
-        write_files({Path(path): storage.pack("gallery", header, tensors)}, overwrite=overwrite)
+        """Write the vectors, ids and paths; not the images."""
+        with self._lock:
+            self._entries.save(path, overwrite)
 
     @classmethod
-    def load(cls, path: PathLike, model: ReIDModel) -> Self:
-        header, tensors = storage.unpack("gallery", path)
-        gallery = cls(model)
-        if header["model"] != gallery._fingerprint:
+    @default_device(CPU)
+    def load(cls, path: PathLike, model: ReIDModel | MCEKISS) -> Self:
+        gallery, entries = cls(model), Entries.load(path)
+        if entries.model != gallery._entries.model:
             raise ValueError(
                 f"{path} was made with another model: add its images again with this one"
             )
-        vectors = tensors["vectors"].to(CPU, next(model.metric.parameters()).dtype, copy=True)
-        gallery._append([vectors], header["paths"], header["ids"], tensors["digests"].numpy())
+        entries.place(gallery.model.device, next(gallery.model.metric.parameters()).dtype)
+        gallery._entries = entries
         return gallery
+
+    def judge(self) -> Judge:
+        """What gives this gallery's verdicts."""
+        entries, calibration, apart = self._entries, self._calibration, self.cross_camera
+        trained = int(np.isin(entries.digests, self.model.train_digests).sum())
+        if isinstance(calibration, Thresholds):
+            if apart is None:
+                apart = None not in entries.paths and in_one_camera_folder(entries.row_of_path)
+            identities = int(entries.identities.max()) + 1
+            return calibration.threshold(identities, len(entries), trained, apart)
+        if calibration is not None and len(self.model.train_digests):
+            return calibration.for_gallery(trained / len(entries))
+        return calibration or Uncalibrated()
 
     def _enrol(
         self,
-        vectors: Tensor,
+        vectors: Sequence[Tensor],
         paths: Sequence[str | None],
         ids: Sequence[str | None],
-        prints: np.ndarray,
+        prints: Sequence[int],
+        folder: str | None,
     ) -> None:
-        """Update the paths that are known, and append the others once each."""
-        new: dict[str | int, int] = {}
-        for i, path in enumerate(paths):
-            key = i if path is None else os.path.abspath(path)
-            if isinstance(key, str) and key in self._rows:
-                row = self._rows[key]
-                self.vectors[row], self._digests[row] = vectors[i], prints[i]
-                self.ids[row] = ids[i] or self.ids[row]
+        """Update the rows of files that are enrolled, append the rest, and drop what has gone."""
+        entries, twins = self._entries, self._rows_of(prints)
+        # The last mention of a file counts, and a row is updated by one file alone.
+        places = list({path or i: i for i, path in enumerate(paths)}.values())
+        rows = {entries.row_of_path[p]: i for i in places if (p := paths[i]) in entries.row_of_path}
+        labels, new = {r: (paths[i], ids[i] or entries.ids[r]) for r, i in rows.items()}, []
+        for i in sorted(set(places) - set(rows.values())):
+            free = (row for row in twins.get(prints[i], ()) if row not in rows)
+            row = next((row for row in free if _has_become(entries.paths[row], paths[i])), None)
+            if row is None:
+                new.append(i)
             else:
-                new[key] = i
-        rows = list(new.values())
-        self._append(
-            [vectors[rows]], [paths[i] for i in rows], [ids[i] for i in rows], prints[rows]
-        )
+                rows[row], labels[row] = (
+                    i,
+                    (paths[i], ids[i] or (None if folder else entries.ids[row])),
+                )
+        for row, i in rows.items():
+            entries.vector(row).copy_(vectors[i])
+            entries.digests[row] = prints[i]
+        if any(label != (entries.paths[row], entries.ids[row]) for row, label in labels.items()):
+            old = enumerate(zip(entries.paths, entries.ids, strict=True))
+            entries.relabel(*zip(*(labels.get(row, label) for row, label in old), strict=True))
+        if folder is not None:
+            entries.drop(set(entries.rows_below(folder)) - set(rows))
+        pieces = row_blocks(len(new), len(vectors[0]), BLOCK) if new else []
+        blocks = (torch.stack([vectors[i] for i in new[piece]]) for piece in pieces)
+        added = np.array([prints[i] for i in new], dtype=np.int64)
+        entries.append(blocks, [paths[i] for i in new], [ids[i] for i in new], added)
 
-    def _append(
-        self,
-        chunks: list[Tensor],
-        paths: list[str | None],
-        ids: list[str | None],
-        prints: np.ndarray,
-    ) -> None:
-        self._rows.update((os.path.abspath(p), i) for i, p in enumerate(paths, len(self)) if p)
-        self._chunks += chunks
-        self.paths += paths
-        self.ids += ids
-        self._digests, self._size = np.concatenate([self._digests, prints]), None
+    def _rows_of(self, prints: Sequence[int]) -> dict[int, list[int]]:
+        """The rows that hold each of these digests."""
+        rows: dict[int, list[int]] = {}
+        for row in np.flatnonzero(np.isin(self._entries.digests, prints)).tolist():
+            rows.setdefault(int(self._entries.digests[row]), []).append(row)
+        return rows
 
-    @torch.no_grad()
-    @default_device(CPU)
-    def _embed(self, images: Any) -> tuple[Embedding, list[int]]:
+    def _are_rows(self, items: Any) -> bool:
+        return self.model.descriptor is None and isinstance(items, Tensor | np.ndarray)
+
+    def _embedded(self, queries: Any) -> Iterator[tuple[Embedding, list[int]]]:
+        """Batches of queries, and their digests."""
+        if self._are_rows(queries):
+            x = _checked(queries)
+            for rows in row_blocks(len(x), x.shape[1], BLOCK // 2):
+                yield self._metric.embed(x[rows]), digests(x[rows].float()).tolist()
+            return
         descriptor = self.model.image_descriptor()
-        pixels = load_images(images, descriptor.size)
-        embedded = [
-            self._metric.embed(descriptor(batch.to(self._device))) for batch in pixels.split(256)
-        ]
-        return Embedding(torch.cat([z.vectors for z in embedded]), embedded[0].weights), digests(
-            pixels
-        ).tolist()
+        for pixels in on_device(as_batch(queries), descriptor.size, self._entries.device):
+            yield self._metric.embed(descriptor(pixels)), digests(pixels).tolist()
 
-    def _nearest(self, queries: Tensor, norms: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def _searchable(self, k: int = 1) -> Entries:
         if k < 1:
             raise ValueError(f"expected k of 1 or more, got {k}")
-        products, index = nearest(queries.to(self.vectors), self.vectors, k)
-        distances = norms[:, None].to(products.device) - products
-        return distances if self._metric.form == "indefinite" else distances.clamp_min(0), index
+        if not len(self):
+            raise ValueError("the gallery is empty: add images first")
+        return self._entries
 
-    def _results(
+    def _answer(
         self, queries: Tensor, norms: Tensor, prints: Sequence[int | None], k: int
     ) -> list[SearchResult]:
-        distances, index = self._nearest(queries, norms, k)
-        results, threshold = [], self.threshold()
-        for row, columns, digest in zip(distances.tolist(), index.tolist(), prints, strict=True):
-            found = dict(zip(columns, row, strict=True))
-            # The indefinite form can put others below zero, but nothing is closer than a copy.
-            if digest is not None and (copies := np.flatnonzero(self._digests == digest).tolist()):
-                others = {i: max(d, 0.0) for i, d in found.items() if i not in copies}
-                found = dict.fromkeys(copies, 0.0) | others
-            matches = [Match(self.paths[i], d, self.ids[i], i) for i, d in found.items()]
-            results.append(SearchResult(matches[:k], threshold))
-        return results
+        with self._lock:
+            return list(answer(self._searchable(k), self.judge(), queries, norms, prints, k))
+
+
+def _has_become(before: str | None, now: str | None) -> bool:
+    """Whether a file with an enrolled one's pixels is that file, moved or spelled otherwise."""
+    return bool(before and now and (not os.path.exists(before) or same_file(before, now)))
+
+
+def _checked(features: Matrix) -> Tensor:
+    x = as_matrix(features[None] if getattr(features, "ndim", 2) == 1 else features).detach()
+    check_finite(x)
+    return x
 
 
 def _names(ids: Labels | None, count: int) -> list[str | None]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..core.devices import CPU, Device, default_device, home, pick_device
 from ..core.embedding import Embedding
 from ..core.files import PathLike, write_files
+from ..core.fingerprints import fingerprint
 from ..core.names import DEFAULT_FALSE_ACCEPT_RATE, MODEL_FILE
 from ..core.pixels import DEFAULT_SIZE
 from ..data.dataset import ReIDData
@@ -26,7 +27,7 @@ Features = str | nn.Module | Sequence[str | nn.Module]
 
 
 class ReIDModel:
-    """Images in, distances out: a descriptor, a fitted metric and its threshold.
+    """Images in, distances out: a descriptor, a fitted metric and its calibration.
 
     It records the ids and the fingerprints of the images that it was trained on, so that `score`
     can leave them out. A model that was fitted on a feature file has no descriptor.
@@ -36,14 +37,12 @@ class ReIDModel:
         self,
         descriptor: Descriptor | None,
         metric: MCEKISS,
-        train_ids: Sequence[str],
-        train_digests: np.ndarray,
+        train_ids: Sequence[str] = (),
+        train_digests: np.ndarray | Sequence[int] = (),
     ) -> None:
         self.descriptor, self.metric = descriptor, metric
-        self.train_ids, self.train_digests = (
-            sorted(set(map(str, train_ids))),
-            np.unique(train_digests),
-        )
+        self.train_ids = sorted(set(map(str, train_ids)))
+        self.train_digests = np.unique(np.asarray(train_digests, dtype=np.int64))
 
     @classmethod
     @default_device(CPU)
@@ -91,20 +90,20 @@ class ReIDModel:
         empty = metric.embed(torch.empty(0, descriptor.width, device=CPU))
         batches = on_device(items, descriptor.size, self.device)
         vectors = collect(
-            (metric.embed(descriptor(pixels)).vectors for pixels in batches), len(items)
+            (metric.embed(descriptor(pixels)).packed() for pixels in batches), len(items)
         )
-        found = Embedding(vectors, empty.weights).to(home(vectors.nbytes, self.device))
-        return found if len(items) else empty
+        found = Embedding.unpack(vectors, empty) if len(items) else empty
+        return found.to(home(vectors.nbytes, self.device))
 
     def distances(self, query: Any, gallery: Any) -> Tensor:
-        """Between two sets of images: (Q, G)."""
+        """What a search ranks by, from each query image to each gallery image: (Q, G)."""
         z = self.embed([*(query := as_batch(query)), *as_batch(gallery)])
         return z[: len(query)].distances(z[len(query) :])
 
     def fingerprint(self) -> str:
         """Equal for models that give equal vectors."""
         tensors = {k: v for k, v in self.metric.state_dict().items() if k != "_extra_state"}
-        return storage.fingerprint(
+        return fingerprint(
             {
                 f"{self._descriptor_header()} {self.metric.form}": torch.empty(0, device=CPU),
                 **tensors,
@@ -154,7 +153,7 @@ class ReIDModel:
     def _descriptor_header(self) -> dict[str, Any] | None:
         if self.descriptor is None:
             return None
-        weights = storage.fingerprint(self.descriptor.state_dict())
+        weights = fingerprint(self.descriptor.state_dict())
         return {
             "name": self.descriptor.name,
             "size": list(self.descriptor.size),

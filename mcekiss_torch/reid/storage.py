@@ -1,6 +1,5 @@
 """The container of model and gallery files: safetensors with a checked JSON header."""
 
-import hashlib
 import json
 import math
 import zlib
@@ -39,7 +38,7 @@ def pack(kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
 
 
 def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The header and tensors of a file of the given kind. Tensors may be in narrower types."""
+    """A file's header, with its checksum added, and its tensors, which may be in narrower types."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no {kind} file at {path}")
     try:
@@ -58,7 +57,7 @@ def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(envelope["header"], tensors) != envelope["checksum"]:
             raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-        header = json.loads(envelope["header"])
+        header = json.loads(envelope["header"]) | {"checksum": envelope["checksum"]}
         for name, shape in header.pop("packed", {}).items():
             tensors[name] = _unpacked(tensors[name], shape)
         return header, tensors
@@ -66,16 +65,13 @@ def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]
         raise ValueError(f"{path} is damaged, or not a mcekiss-torch {kind}: {error}") from error
 
 
-def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """Names these values, on any device and in any floating-point type."""
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        values = tensors[name].detach()
-        # Every value of a small tensor counts, and an even sample of a large one.
-        sample = values.flatten()[:: 1 + values.numel() // (1 << 19) * 2]
-        digest.update(f"{name}{tuple(values.shape)}".encode())
-        digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:32]
+def envelope_of(path: PathLike) -> dict[str, Any]:
+    """The kind, version and checksum of one of our files; nothing for any other path."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return dict(json.loads((file.metadata() or {}).get(_KEY, "{}")))
+    except (safetensors.SafetensorError, OSError, ValueError):
+        return {}
 
 
 def _narrowed(tensor: Tensor) -> Tensor:
@@ -102,5 +98,6 @@ def _checksum(text: str, tensors: Mapping[str, Tensor]) -> int:
         value = zlib.crc32(
             f"{name}{tuple(tensors[name].shape)}{tensors[name].dtype}".encode(), value
         )
-        value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+        if tensors[name].numel():
+            value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
     return value

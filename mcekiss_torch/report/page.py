@@ -1,10 +1,10 @@
 """report.html: one file, with no scripts and nothing to fetch."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from ..experiments.results import Results, Strip
+from ..experiments.results import Results, Review, Strip
 from .plots import RIGHT, WRONG, distance_figure, png_bytes
 from .strips import encode, to_image
 
@@ -18,12 +18,14 @@ th, td {{ text-align: right; padding: .3rem .7rem; border-bottom: 1px solid #d8d
 th:first-child, td:first-child {{ text-align: left }}
 li, p {{ overflow-wrap: anywhere }}
 .plot {{ max-width: 100%; width: 40rem }}
-.strip {{ display: flex; gap: .5rem; overflow-x: auto }}
+.strip {{ display: flex; flex-wrap: wrap; gap: .5rem }}
+.table {{ overflow-x: auto }}
+@media (max-width: 30rem) {{ th, td {{ padding: .3rem .2rem; font-size: 12px }} }}
 .name {{ color: #59636e; margin: 1rem 0 .2rem; font-size: 13px }}
 figure {{ margin: 0; font-size: 12px; flex: none; width: min-content }}
-figure:first-child {{ margin-right: 1rem }}
-figure img {{ height: 128px; border: 3px solid #8a8f98; display: block }}
-figcaption {{ min-width: 4rem; overflow-wrap: anywhere }}
+figure img {{ height: 128px; max-width: 80vw; object-fit: contain }}
+figure img {{ border: 3px solid #8a8f98; display: block }}
+figcaption {{ min-width: 3.9rem; overflow-wrap: anywhere }}
 .right img {{ border-color: {RIGHT} }} .right b {{ color: {RIGHT} }}
 .wrong img {{ border-color: {WRONG} }} .wrong b {{ color: {WRONG} }}
 """
@@ -32,8 +34,11 @@ figcaption {{ min-width: 4rem; overflow-wrap: anywhere }}
 def render_page(results: Results, cmc_png: bytes) -> str:
     body = [
         "<h1>Re-identification report</h1>",
+        *(f"<p>{escape(line)}</p>" for line in results.estimate),
+        *_review(results.review),
+        "<h2>Data and scores</h2>",
         _list(results.notes),
-        results._repr_html_(),
+        f'<div class="table">{results.html_table()}</div>',
         _list(results.open_set_lines()),
         _image(cmc_png, "png", "Cumulative match curves", 'class="plot"'),
     ]
@@ -50,7 +55,7 @@ def render_page(results: Results, cmc_png: bytes) -> str:
             body.append(
                 f"<h3>Ranked matches{', before re-ranking' * results.settings['rerank']}</h3>"
             )
-            body += [_strip(strip) for strip in trial.strips]
+            body += [_ranked(strip) for strip in trial.strips]
     if (
         any(trials[0].strips for trials in results.methods.values())
         and not results.settings["synthetic"]
@@ -76,15 +81,33 @@ def _image(data: bytes, kind: str, alt: str, attributes: str = "") -> str:
     return f'<img {attributes} alt="{escape(alt)}" src="{source}">'
 
 
-def _strip(strip: Strip) -> str:
-    marks = [
-        ("query", "query"),
-        *(("right", "✓ right") if r else ("wrong", "✗ wrong") for r in strip.right),
-    ]
+def _review(review: Review | None) -> Iterator[str]:
+    if review is None or not review.checked:
+        return
+    lists = {"Likely wrong labels": review.wrong_labels, "Likely duplicates": review.duplicates}
+    yield (
+        f"<h2>Labels to check</h2><p>{review.checked:,} images were checked, each by a model that "
+        "never saw its individual. The likeliest faults come first; some are only hard photos.</p>"
+    )
+    for title, strips in lists.items():
+        yield f"<h3>{title}</h3>" + "<p>None found.</p>" * (not strips)
+        for strip in strips:
+            marks = ["this photo", "looks like"] + ["same label"] * (len(strip.captions) - 2)
+            yield _strip(strip, strip.title, [("doubt", mark) for mark in marks])
+
+
+def _ranked(strip: Strip) -> str:
+    marks = [("right", "✓ right") if right else ("wrong", "✗ wrong") for right in strip.right]
+    outcome = "Found at rank 1" if strip.right[0] else "Missed at rank 1"
+    return _strip(strip, f"{outcome}: {strip.title}", [("query", "query"), *marks])
+
+
+def _strip(strip: Strip, title: str, marks: Sequence[tuple[str, str]]) -> str:
+    """Each photo with its style and its word."""
+    photos = () if strip.pixels is None else strip.pixels
     figures = "".join(
         f'<figure class="{kind}">{_image(encode(to_image(pixels), "jpeg"), "jpeg", caption)}'
         f"<figcaption><b>{mark}</b><br>{escape(caption)}</figcaption></figure>"
-        for pixels, caption, (kind, mark) in zip(strip.pixels, strip.captions, marks, strict=True)
+        for pixels, caption, (kind, mark) in zip(photos, strip.captions, marks, strict=False)
     )
-    outcome = "Found at rank 1" if strip.right[0] else "Missed at rank 1"
-    return f'<p class="name">{outcome}: {escape(strip.title)}</p><div class="strip">{figures}</div>'
+    return f'<p class="name">{escape(title)}</p><div class="strip">{figures}</div>'

@@ -29,15 +29,13 @@ def distance_figure(trial: Trial) -> Figure:
     """Each query's distance to its nearest true match and to the nearest other person."""
     figure, axes = _figure("distance to the nearest gallery image", "queries")
     same, different = (
-        x[x.isfinite()].numpy() for x in (trial.closest.genuine, trial.closest.impostor)
+        x[x.isfinite()].numpy() for x in (trial.outcomes.genuine, trial.outcomes.impostor)
     )
     edges = np.histogram_bin_edges(
         np.r_[same, different], int(np.clip(len(same) ** 0.5 * 2, 10, 60))
     ).tolist()
     axes.hist(same, edges, color=RIGHT, alpha=0.6, label="same person")
     axes.hist(different, edges, color=WRONG, alpha=0.5, label="different person")
-    if trial.open_set:
-        axes.axvline(trial.open_set["threshold"], color="black", linestyle="--", label="threshold")
     axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.legend(frameon=False)
     return figure

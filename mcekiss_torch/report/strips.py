@@ -14,15 +14,16 @@ _GAP, _TITLE, _CAPTION = 8, 22, 34
 
 def draw_strips(strips: Sequence[Strip]) -> Image.Image:
     """One row per query. A match is framed green if right, red if wrong and grey if not known."""
-    height, width = strips[0].pixels.shape[2:]
+    images = [strip.pixels for strip in strips if strip.pixels is not None]
+    height, width = images[0].shape[2:]
     step, pitch = max(width, 64) + _GAP, _TITLE + height + _CAPTION + _GAP
-    columns = max(len(strip.pixels) for strip in strips)
+    columns = max(map(len, images))
     picture = Image.new("RGB", (max(columns * step + 4 * _GAP, 360), pitch * len(strips)), "white")
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(12)
     for row, strip in enumerate(strips):
         top = row * pitch + _TITLE
         draw.text((_GAP, top - _TITLE + 3), strip.title, "black", font)
-        for column, (pixels, caption) in enumerate(zip(strip.pixels, strip.captions, strict=True)):
+        for column, (pixels, caption) in enumerate(zip(images[row], strip.captions, strict=True)):
             left = _GAP + column * step + 2 * _GAP * bool(column)
             picture.paste(to_image(pixels), (left, top))
             if column:

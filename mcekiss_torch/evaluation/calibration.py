@@ -1,0 +1,143 @@
+"""Making a `Calibration` from searches whose answers are known."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.choice import Choices, fit_weights
+from .shortlists import LENGTH, Shortlist, chance_leads, identity_distances, usual_softness
+from .verdicts import Calibration, Limits
+
+#: `new` may go to one enrolled query in ten. Aiming lower leaves room for chance and for drift.
+MISTAKEN_NEW = 0.04
+#: With few searches, the excess leans to this cautious one, which is worth so many false accepts.
+CAUTIOUS_EXCESS, CAUTIOUS_EVENTS = 0.7, 0.4
+#: Strangers stay clear of enrolled queries if none comes as near as this share of those do.
+CLEAR_SHARE = 0.9
+#: Galleries of so many sizes are drawn from each rehearsal.
+SIZE_COUNT = 5
+#: The usual slope and intercept of the log-odds, their deviations, and the least slope.
+USUAL_ODDS, ODDS_DEVIATIONS, LEAST_SLOPE = (1.5, -2.0), (0.7, 1.5), 0.1
+#: A longer lead says no more about the odds.
+LONGEST_LEAD = 10
+
+
+class Rehearsal(NamedTuple):
+    #: (Q, G), infinite where a pair does not count.
+    distances: Tensor
+    query_ids: Tensor
+    gallery_ids: Tensor
+    #: Whether the metric never saw the query's identity, so that it can play a stranger: (Q,).
+    unseen: Tensor
+    #: The gallery is of training images (1), of later ones (0) or of both kinds (0.5).
+    trained: float = 0.5
+
+
+class _Searches(NamedTuple):
+    """Rehearsals by identity, on the CPU. All but `others` are (Q,)."""
+
+    #: To the query's own identity, infinite if that has no photo that counts.
+    own: Tensor
+    #: To the other identities in a random order, and then infinity: (Q, I).
+    others: Tensor
+    unseen: Tensor
+    trained: Tensor
+    #: How many independent searches each is worth.
+    worth: Tensor
+
+    @classmethod
+    def of(cls, rehearsals: Sequence[Rehearsal], softness: float) -> "_Searches":
+        shares, widest = [], max(len(r.gallery_ids.unique()) for r in rehearsals)
+        for distances, query_ids, gallery_ids, unseen, trained in rehearsals:
+            names, identity = gallery_ids.unique(return_inverse=True)
+            found = identity_distances(distances, identity, softness).cpu()
+            mine, worth = query_ids[:, None] == names, _worth(query_ids)
+            own, others = (found.masked_fill(hidden, torch.inf) for hidden in (~mine, mine))
+            others = F.pad(others, (0, widest - len(names)), value=torch.inf)
+            shares.append((own.amin(1), others, unseen, torch.full_like(worth, trained), worth))
+        pooled = cls(*(torch.cat(column) for column in zip(*shares, strict=True)))
+        keys = torch.rand(pooled.others.shape, generator=torch.Generator().manual_seed(0))
+        others = pooled.others.gather(1, (keys + pooled.others.isinf()).argsort(1))
+        return pooled._replace(others=others).take(others[:, 0].isfinite())
+
+    def take(self, rows: Tensor) -> "_Searches":
+        return _Searches(*(column[rows] for column in self))
+
+
+def calibrate(rehearsals: Sequence[Rehearsal], rate: float, strangers: float) -> Calibration:
+    """Each query searches galleries of several sizes, with its own identity and without.
+
+    `strangers` is how many independent searches the unseen queries are worth.
+    """
+    softness = usual_softness(rehearsals[0].distances)
+    searches = _Searches.of(rehearsals, softness)
+    absent, present = searches.take(searches.unseen), searches.take(searches.own.isfinite())
+    counted = absent.others.isfinite()
+    low, middle = np.quantile(absent.others[counted].numpy(), [0.16, 0.5]).tolist()
+    crowd = [middle, middle - low or 1.0]
+    sizes = np.unique(np.geomspace(1, int(counted.sum(1).max()), SIZE_COUNT).round()).astype(int)
+    trust = rate * strangers / (rate * strangers + CAUTIOUS_EVENTS)
+    found = [_limits(absent, present, size, crowd, rate, trust) for size in sizes]
+    # Among a handful of identities nobody leads by much, even if each is unmistakable.
+    nearest = float(absent.others.min())
+    usual, most = np.quantile(present.own.numpy(), [0.5, CLEAR_SHARE]).tolist()
+    near = (usual + nearest) / 2 if nearest > most else None
+    limits, named = [own for own, _ in found], found[-1][1]
+    return Calibration(rate, softness, crowd, sizes.tolist(), limits, near, strangers, named)
+
+
+def _limits(
+    absent: _Searches, present: _Searches, size: int, crowd: list[float], rate: float, trust: float
+) -> tuple[list[list[float]], float]:
+    """`Limits` for later images and for training images, and the strangers that the latter name."""
+    without = Shortlist.of(absent.others[:, :size])
+    among = Shortlist.of(torch.cat([present.own[:, None], present.others[:, : size - 1]], 1))
+    leads = torch.cat([found.leads(*crowd)[:, 0] for found in (without, among)])
+    over = leads[: len(without.size)] - chance_leads(without.size, rate)
+    right = torch.cat([torch.zeros_like(absent.unseen), among.identities[:, 0] == 0])
+    # One more search, a deviation past the farthest, stands for those that were not seen.
+    best = torch.cat([among.distances[:, 0], among.distances[:, 0].amax(0, True) + crowd[1]])
+    limits = []
+    for trained in (0, 1):
+        strangers, enrolled = (
+            own.worth
+            * (1 - (own.trained - trained).abs())
+            * (found.size / min(size, LENGTH)).clamp_max(1)
+            for own, found in ((absent, without), (present, among))
+        )
+        excess = trust * _exceeded(over, strangers, rate) + (1 - trust) * CAUTIOUS_EXCESS
+        too_far = _exceeded(best, F.pad(enrolled, (0, 1), value=1), MISTAKEN_NEW)
+        even = torch.cat([strangers * enrolled.sum() / strangers.sum(), enrolled])
+        limits.append(list(Limits(excess, too_far, *_odds(leads, right, even))))
+    return limits, float(strangers @ (over > excess).double() / strangers.sum())
+
+
+def _odds(leads: Tensor, right: Tensor, worth: Tensor) -> tuple[float, float]:
+    """The slope and the intercept of a logistic regression."""
+    leads = leads.clamp(-LONGEST_LEAD, LONGEST_LEAD)
+    features = F.pad(torch.stack([leads, torch.ones_like(leads)], 1)[:, :, None], (0, 1))
+    answers, prior = torch.stack([right, ~right], 1), torch.tensor([USUAL_ODDS, ODDS_DEVIATIONS])
+    choices = Choices(features, torch.ones_like(answers), answers, worth)
+    slope, intercept = fit_weights([choices], *prior.double()).tolist()
+    return max(slope, LEAST_SLOPE), intercept
+
+
+def _exceeded(values: Tensor, weights: Tensor, rate: float) -> float:
+    """The value that this share of the weight exceeds."""
+    values, order = values[weights > 0].sort(descending=True)
+    weights = weights[weights > 0][order]
+    return float(np.interp(rate * float(weights.sum()), weights.cumsum(0) - weights / 2, values))
+
+
+def independent_searches(query_ids: Tensor) -> float:
+    return float(_worth(query_ids).sum())
+
+
+def _worth(query_ids: Tensor) -> Tensor:
+    """n searches by one identity are far from independent, and count as the root of n."""
+    _, identity, counts = query_ids.unique(return_inverse=True, return_counts=True)
+    return counts[identity].double().rsqrt()

@@ -1,0 +1,83 @@
+"""Labels that look wrong and individuals that look like one, to a metric that never saw them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .shortlists import Shortlist, identity_distances, usual_softness
+
+#: A label is doubted if its identity is not this many deviations nearer than halfway between the
+#: nearest other identity and the average one.
+LABEL_MARGIN = 0.3
+#: Two identities are doubted if one leads the other's searches by this, less the second for each
+#: deviation that it is farther from them than their own.
+DUPLICATE_LEAD, APART_COST = 1.2, 2.0
+MOST_LISTED = 20
+
+
+class Doubt(NamedTuple):
+    strength: float
+    #: The row in doubt, and the nearest row of the identity that it resembles.
+    row: int
+    match: int
+
+
+@dataclass(frozen=True)
+class Doubts:
+    """The strongest doubts first, from so many `checked` rows."""
+
+    checked: int = 0
+    labels: list[Doubt] = field(default_factory=list)
+    duplicates: list[Doubt] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, distances: Tensor, ids: Tensor, groups: Tensor | None, rows: Tensor) -> "Doubts":
+        """From distances (Q, G) and the G rows' labels and numbers. The first Q are the queries."""
+        identity, count = ids.unique(return_inverse=True)[1], len(distances)
+        groups = rows if groups is None else groups
+        alike = (groups[:count, None] == groups) & (ids[:count, None] == ids)
+        distances = distances.cpu().masked_fill(alike, torch.inf)
+        found, own = (
+            identity_distances(distances, identity, usual_softness(distances)),
+            identity[:count],
+        )
+        others = found.scatter(1, own[:, None], torch.inf)
+        known = others.where(others.isfinite(), torch.nan)
+        middle = known.nanmean(1, keepdim=True)
+        deviation = (known - middle).square().nanmean().sqrt().clamp_min(1e-30)
+        home = found.gather(1, own[:, None])[:, 0]
+
+        def doubt(strength: Tensor, queries: Tensor, resembled: Tensor) -> Doubt:
+            block = distances[queries].where(identity == resembled, torch.inf)
+            query, match = divmod(int(block.argmin()), len(identity))
+            return Doubt(float(strength), int(rows[queries[query]]), int(rows[match]))
+
+        nearest, resembled = others.min(1)
+        surprise = (home - (nearest + middle[:, 0]) / 2) / deviation + LABEL_MARGIN
+        surprise = surprise.nan_to_num(0, 0, 0)
+        suspects = surprise.argsort(descending=True)[:MOST_LISTED]
+        suspects = suspects[surprise[suspects] > 0]
+        labels = [doubt(surprise[i], i[None], resembled[i]) for i in suspects]
+
+        duplicates = []
+        for queries in ((own == person).nonzero()[:, 0] for person in own.unique()):
+            mean = (known - middle)[queries].nanmean(0, keepdim=True) / deviation
+            best = Shortlist.of(mean.nan_to_num(torch.inf))
+            other = best.identities[0, 0]
+            apart = ((others[queries, other] - home[queries]) / deviation).nan_to_num(0, 0, 0)
+            strength = best.leads(0, 1)[0, 0] - APART_COST * apart.mean()
+            if strength > DUPLICATE_LEAD:
+                duplicates.append(doubt(strength, queries, other))
+        return cls(len(distances), labels, sorted(duplicates, reverse=True)[:MOST_LISTED])
+
+    @classmethod
+    def total(cls, shares: Iterable["Doubts"]) -> "Doubts":
+        checked, labels, duplicates = 0, [], []
+        for share in shares:
+            checked += share.checked
+            labels += share.labels
+            duplicates += share.duplicates
+        return cls(checked, *(sorted(x, reverse=True)[:MOST_LISTED] for x in (labels, duplicates)))

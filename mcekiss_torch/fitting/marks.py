@@ -1,0 +1,50 @@
+"""How well metrics search their folds, and whether one does better than another."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..metric import MCEKISS
+from . import recipe
+from .folds import Fold
+from .offsets import Search, offset_weights
+
+
+class Marks(NamedTuple):
+    """Mean AP per identity, fold after fold."""
+
+    #: Of the held-out identities, among themselves and by δ.
+    alone: Tensor
+    #: Of all who are queried, in the mixed gallery and with offsets; averaged with `alone`, if any.
+    overall: Tensor
+    offset_weights: Tensor
+
+    @classmethod
+    def of(cls, searches: Sequence[Search], start: Tensor | None = None) -> "Marks":
+        """`start` is a cohort's weights, to be fitted on these searches."""
+        weights = searches[0].traits[0] if start is None else offset_weights(searches, start)
+        alone, overall = [], []
+        for search in searches:
+            fold = search.fold
+            alone.append(fold.alone.precision(search.distances[: fold.held, : fold.held]))
+            overall.append(fold.precision(search.scores(weights)))
+            overall[-1][: len(alone[-1])].lerp_(alone[-1], 0.5)
+        return cls(torch.cat(alone), torch.cat(overall), weights)
+
+    def mean(self) -> float:
+        return float(self.overall.mean())
+
+
+def marks_alone(folds: Iterable[Fold], metrics: Iterable[MCEKISS]) -> Tensor:
+    """`Marks.alone` by itself, which is several times faster."""
+    pairs = zip((fold.alone for fold in folds), metrics, strict=False)
+    return torch.cat([fold.precision(metric(fold.features)) for fold, metric in pairs])
+
+
+def improves(new: Tensor, old: Tensor, errors: float = recipe.SOME_EVIDENCE) -> bool:
+    """Whether marks rise by more than so many standard errors, on the folds that both have."""
+    gain = new[: len(old)] - old[: len(new)]
+    error = gain.std() / len(gain) ** 0.5 if len(gain) > 1 else 0.0
+    return bool(gain.mean() > errors * error + recipe.LEAST_GAIN)

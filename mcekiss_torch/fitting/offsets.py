@@ -1,0 +1,102 @@
+"""Fitting the gallery offsets: a cohort that looks unseen, and the weights of its traits."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.choice import Choices, fit_weights
+from ..core.precision import inner
+from ..metric import MCEKISS, Reduction
+from ..metric.cohort import Cohort, Offsets
+from . import recipe
+from .folds import Fold, Out, Survey, seeded, some_rows
+from .pca import compact
+
+
+class Search(NamedTuple):
+    """A fold under one metric: δ from its queries to its rows (Q, N), and their traits (N, 5)."""
+
+    fold: Fold
+    distances: Tensor
+    traits: Tensor
+
+    @classmethod
+    def of(cls, fold: Fold, metric: MCEKISS, cohort: Cohort | None) -> "Search":
+        """Without a cohort, every offset is zero."""
+        z = metric.embed(fold.features)
+        traits = z.vectors.new_zeros((len(z), len(recipe.START_OFFSETS)))
+        if cohort is not None:
+            offsets = Offsets(cohort, metric.embed(cohort.rows))
+            # All folds share their components, so held-out rows lie inside them too.
+            trained = offsets.trained(fold.features)
+            trained[: fold.queries] = 0
+            traits = offsets.traits(z, trained)
+        return cls(fold, z[: fold.queries].distances(z), traits)
+
+    def scores(self, weights: Tensor) -> Tensor:
+        """What a gallery ranks by: (Q, N)."""
+        return self.distances - self.traits @ weights.to(self.traits)
+
+
+def make_cohort(survey: Survey, out: Out, reductions: Sequence[Reduction]) -> Cohort:
+    """Some of the training rows, each as if its identity had not been trained on."""
+    rows = survey.some(survey.training_rows(out), recipe.SAMPLE_ROWS)
+    size = recipe.COHORT_ROWS if out is None else recipe.FOLD_COHORT_ROWS
+    chosen = some_rows(survey.labels[rows], size)
+    ids, generator = survey.labels.ids[rows[chosen]].to(survey.device), seeded(0)
+    widths = [r.rank + r.sketch_width for r in reductions]
+    parts = (survey.features[rows] - survey.origin(out)).split(widths, 1)
+    columns, sketched = [], []
+    for reduction, y in zip(reductions, parts, strict=True):
+        inside, sketch = y[chosen].to(survey.device).tensor_split([reduction.rank], 1)
+        if reduction.sketch_width:
+            own = _unexplained(inside, ids, y[:, : reduction.rank].to(inside))
+            length = torch.linalg.vector_norm(torch.cat([own, sketch], 1), dim=1, keepdim=True)
+            signs = torch.randint(2, sketch.shape, generator=generator).to(sketch) * 2 - 1
+            inside, sketch = inside - own, signs * length / reduction.sketch_width**0.5
+        columns += [inside, sketch]
+        sketched += [0.0] * reduction.rank + [1.0] * reduction.sketch_width
+    x, start = compact(torch.cat(columns, 1)), torch.tensor(recipe.START_OFFSETS)
+    start[-1] /= len(survey.labels.ids[rows].unique())
+    return Cohort(x, torch.tensor(sketched).to(x), start.to(x) * max(sketched))
+
+
+def _unexplained(x: Tensor, ids: Tensor, everyone: Tensor) -> Tensor:
+    """What a ridge regression on the other identities' rows leaves of each row of x (C, K)."""
+    size = everyone.square().sum(1).mean().sqrt().clamp_min(1e-30)
+    # Centred rows sum to zero, so without a constant column the others would explain each one.
+    x, everyone = (F.pad(rows / size, (0, 1), value=1) for rows in (x, everyone))
+    gram = inner(everyone.T, everyone.T)
+    gram.diagonal().add_(recipe.COHORT_RIDGE)
+    solved = torch.linalg.solve(gram, x.T).T
+    unfitted = torch.eye(len(x), device=x.device) - inner(solved, x)
+    left = torch.linalg.solve(unfitted * (ids[:, None] == ids), recipe.COHORT_RIDGE * solved)
+    return left[:, :-1] * size
+
+
+def offset_weights(searches: Sequence[Search], start: Tensor) -> Tensor:
+    """The traits' weights under which searches are likeliest to find the right identity."""
+    batches = [batch for search in searches for batch in _choices(search, start)]
+    prior, deviations = torch.zeros(1 + len(start)), torch.ones(1 + len(start))
+    prior[0], deviations[0] = recipe.SHARPNESS, recipe.SHARPNESS_DEVIATION
+    found = fit_weights(batches, prior, deviations)
+    return start + (found[1:] / found[0].clamp_min(1)).to(start)
+
+
+def _choices(search: Search, start: Tensor) -> list[Choices]:
+    """Searches in the mixed gallery, and among the held-out identities alone."""
+    fold, found = search.fold, search.traits
+    queries = fold.masks[0].any(1).nonzero()[:, 0]
+    queries = queries[:: 1 + len(queries) // recipe.OFFSET_QUERIES]
+    right, wrong = (mask[queries] for mask in fold.masks)
+    scores = search.distances[queries] - found @ start.to(found)
+    scores = scores - scores.mean(1, keepdim=True)
+    features = torch.cat([-scores[:, None], found.T.expand(len(scores), -1, -1)], 1)
+    features = features / scores.square().mean().sqrt().clamp_min(1e-30)
+    identity = fold.labels.classes[0][1].to(queries.device)[queries]
+    worth = 0.5 * (identity[:, None] == identity).sum(1).to(scores).rsqrt()
+    mixed, held = Choices(features, right | wrong, right, worth), queries < fold.held
+    return [mixed, Choices._make([*(x[held][..., : fold.held] for x in mixed[:3]), worth[held]])]
