@@ -209,7 +209,7 @@ def test_fitted_choice_weights_recover_those_that_made_the_choices():
     features = torch.randn(4000, 2, 5, generator=generator)
     picked = (true @ features).softmax(1).multinomial(1, generator=generator)
     right = torch.arange(5) == picked
-    choices = Choices(features, torch.ones_like(right), right, torch.ones(4000))
+    choices = Choices(features.transpose(0, 1), torch.ones_like(right), right, torch.ones(4000))
     assert_close(fit_weights([choices], 0 * true, torch.full((2,), 9.0)), true, atol=0.1, rtol=0)
 
 

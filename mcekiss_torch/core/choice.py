@@ -14,7 +14,7 @@ LONGEST_STEP = 1.0
 class Choices(NamedTuple):
     """Q choices among G options with F features each. Every choice has a right option."""
 
-    features: Tensor  # (Q or 1, F, G)
+    features: Tensor  # (F, Q, G)
     offered: Tensor  # (Q, G), boolean
     right: Tensor  # (Q, G), boolean
     #: How many independent observations each choice is worth: (Q,).
@@ -27,12 +27,13 @@ def fit_weights(batches: Sequence[Choices], prior: Tensor, deviations: Tensor) -
     for _ in range(NEWTON_STEPS):
         slope, curvature = stiffness * (prior - weights), torch.diag(stiffness)
         for features, offered, right, worth in batches:
-            logits = weights.to(features) @ features
+            logits = torch.tensordot(weights.to(features), features, 1)
             chances, wanted = (logits.where(m, -torch.inf).softmax(1) for m in (offered, right))
-            mean = features @ chances[:, :, None]
-            spread = (features * chances[:, None]) @ features.mT - mean @ mean.mT
-            slope = slope + (worth @ (features @ wanted[:, :, None] - mean)[:, :, 0]).to(slope)
-            curvature = curvature + (worth[:, None, None] * spread).sum(0).to(slope)
+            expected = features * chances
+            mean, weighted = expected.sum(2), (expected * worth[:, None]).flatten(1)
+            slope = slope + (((features * wanted).sum(2) - mean) @ worth).to(slope)
+            spread = weighted @ features.flatten(1).T - (mean * worth) @ mean.T
+            curvature = curvature + spread.to(slope)
         step = torch.linalg.solve(curvature, slope)
         weights = weights + step / (step.abs().max() / LONGEST_STEP).clamp_min(1)
         if step.abs().max() < SETTLED:

@@ -14,8 +14,10 @@ from .verdicts import Calibration, Limits
 
 #: `new` may go to one enrolled query in ten. Aiming lower leaves room for chance and for drift.
 MISTAKEN_NEW = 0.04
-#: With few searches, the excess leans to this cautious one, which is worth so many false accepts.
-CAUTIOUS_EXCESS, CAUTIOUS_EVENTS = 0.7, 0.4
+#: A few lookalikes decide an excess, so it leans to the usual one, worth so many false accepts.
+USUAL_EXCESS, USUAL_EVENTS = -0.3, 6
+#: It also grows by this over the false accepts that it rests on, to err on the safe side.
+CAUTION, FEWEST_EVENTS = 0.4, 0.5
 #: Strangers stay clear of enrolled queries if none comes as near as this share of those do.
 CLEAR_SHARE = 0.9
 #: Galleries of so many sizes are drawn from each rehearsal.
@@ -80,8 +82,7 @@ def calibrate(rehearsals: Sequence[Rehearsal], rate: float, strangers: float) ->
     low, middle = np.quantile(absent.others[counted].numpy(), [0.16, 0.5]).tolist()
     crowd = [middle, middle - low or 1.0]
     sizes = np.unique(np.geomspace(1, int(counted.sum(1).max()), SIZE_COUNT).round()).astype(int)
-    trust = rate * strangers / (rate * strangers + CAUTIOUS_EVENTS)
-    found = [_limits(absent, present, size, crowd, rate, trust) for size in sizes]
+    found = [_limits(absent, present, size, crowd, rate, strangers) for size in sizes]
     # Among a handful of identities nobody leads by much, even if each is unmistakable.
     nearest = float(absent.others.min())
     usual, most = np.quantile(present.own.numpy(), [0.5, CLEAR_SHARE]).tolist()
@@ -91,7 +92,7 @@ def calibrate(rehearsals: Sequence[Rehearsal], rate: float, strangers: float) ->
 
 
 def _limits(
-    absent: _Searches, present: _Searches, size: int, crowd: list[float], rate: float, trust: float
+    absent: _Searches, present: _Searches, size: int, crowd: list[float], rate: float, count: float
 ) -> tuple[list[list[float]], float]:
     """`Limits` for later images and for training images, and the strangers that the latter name."""
     without = Shortlist.of(absent.others[:, :size])
@@ -101,7 +102,7 @@ def _limits(
     right = torch.cat([torch.zeros_like(absent.unseen), among.identities[:, 0] == 0])
     # One more search, a deviation past the farthest, stands for those that were not seen.
     best = torch.cat([among.distances[:, 0], among.distances[:, 0].amax(0, True) + crowd[1]])
-    limits = []
+    limits, events = [], rate * count
     for trained in (0, 1):
         strangers, enrolled = (
             own.worth
@@ -109,7 +110,8 @@ def _limits(
             * (found.size / min(size, LENGTH)).clamp_max(1)
             for own, found in ((absent, without), (present, among))
         )
-        excess = trust * _exceeded(over, strangers, rate) + (1 - trust) * CAUTIOUS_EXCESS
+        excess = events * _exceeded(over, strangers, rate) + USUAL_EVENTS * USUAL_EXCESS
+        excess = excess / (events + USUAL_EVENTS) + CAUTION / max(events, FEWEST_EVENTS)
         too_far = _exceeded(best, F.pad(enrolled, (0, 1), value=1), MISTAKEN_NEW)
         even = torch.cat([strangers * enrolled.sum() / strangers.sum(), enrolled])
         limits.append(list(Limits(excess, too_far, *_odds(leads, right, even))))
@@ -119,7 +121,7 @@ def _limits(
 def _odds(leads: Tensor, right: Tensor, worth: Tensor) -> tuple[float, float]:
     """The slope and the intercept of a logistic regression."""
     leads = leads.clamp(-LONGEST_LEAD, LONGEST_LEAD)
-    features = F.pad(torch.stack([leads, torch.ones_like(leads)], 1)[:, :, None], (0, 1))
+    features = F.pad(torch.stack([leads, torch.ones_like(leads)])[:, :, None], (0, 1))
     answers, prior = torch.stack([right, ~right], 1), torch.tensor([USUAL_ODDS, ODDS_DEVIATIONS])
     choices = Choices(features, torch.ones_like(answers), answers, worth)
     slope, intercept = fit_weights([choices], *prior.double()).tolist()

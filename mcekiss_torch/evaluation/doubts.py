@@ -58,20 +58,21 @@ class Doubts:
         nearest, resembled = others.min(1)
         surprise = (home - (nearest + middle[:, 0]) / 2) / deviation + LABEL_MARGIN
         surprise = surprise.nan_to_num(0, 0, 0)
-        suspects = surprise.argsort(descending=True)[:MOST_LISTED]
-        suspects = suspects[surprise[suspects] > 0]
-        labels = [doubt(surprise[i], i[None], resembled[i]) for i in suspects]
+        labels = [doubt(surprise[i], i[None], resembled[i]) for i in _strongest(surprise)]
 
-        duplicates = []
-        for queries in ((own == person).nonzero()[:, 0] for person in own.unique()):
-            mean = (known - middle)[queries].nanmean(0, keepdim=True) / deviation
-            best = Shortlist.of(mean.nan_to_num(torch.inf))
-            other = best.identities[0, 0]
-            apart = ((others[queries, other] - home[queries]) / deviation).nan_to_num(0, 0, 0)
-            strength = best.leads(0, 1)[0, 0] - APART_COST * apart.mean()
-            if strength > DUPLICATE_LEAD:
-                duplicates.append(doubt(strength, queries, other))
-        return cls(len(distances), labels, sorted(duplicates, reverse=True)[:MOST_LISTED])
+        people, person = own.unique(return_inverse=True)
+        members = (person == torch.arange(len(people))[:, None]).to(found)
+        members /= members.sum(1, keepdim=True)
+        mean = members @ ((known - middle) / deviation).nan_to_num(0)
+        best = Shortlist.of(mean.scatter_(1, people[:, None], torch.inf))
+        other = best.identities[:, 0].clamp_max(found.shape[1] - 1)
+        apart = (others.gather(1, other[person, None])[:, 0] - home) / deviation
+        strength = best.leads(0, 1)[:, 0] - APART_COST * members @ apart.nan_to_num(0, 0, 0)
+        duplicates = [
+            doubt(strength[i], members[i].nonzero()[:, 0], other[i])
+            for i in _strongest(strength - DUPLICATE_LEAD)
+        ]
+        return cls(count, labels, duplicates)
 
     @classmethod
     def total(cls, shares: Iterable["Doubts"]) -> "Doubts":
@@ -81,3 +82,8 @@ class Doubts:
             labels += share.labels
             duplicates += share.duplicates
         return cls(checked, *(sorted(x, reverse=True)[:MOST_LISTED] for x in (labels, duplicates)))
+
+
+def _strongest(strengths: Tensor) -> Tensor:
+    order = strengths.nan_to_num(0).argsort(descending=True)[:MOST_LISTED]
+    return order[strengths[order] > 0]

@@ -24,6 +24,8 @@ from ..version1 import Thresholds
 from .results import Strip, Trial
 
 MAX_RANK, STRIP_LENGTH, STRIPS_OF_EACH_KIND = 50, 10, 4
+#: Distances at a time. Verdicts make several copies of them.
+BLOCK = 1 << 22
 
 
 @torch.no_grad()
@@ -57,7 +59,7 @@ def run_trial(
         judge = calibration.threshold(identities, size, size * split.closed_set, apart)
     else:
         judge = calibration.for_gallery(float(split.closed_set)) if calibration else Uncalibrated()
-    rows, found = row_blocks(count, size), []
+    rows, found = row_blocks(count, size, BLOCK), []
 
     def observed() -> Iterator[tuple[slice, Tensor]]:
         """Verdicts are on plain distances, so they are reached before any re-ranking."""

@@ -52,7 +52,7 @@ class Candidate:
         return steps.with_values(metric, values)
 
     def choose_smoothing(self, plain: Marks) -> None:
-        """Change one choice at a time, and only for a gain that stands above the folds' noise."""
+        """Change one choice at a time, for a clear gain that costs held-out people nothing."""
         hard, most, before = self.folds, recipe.MOST_FLOOR, None
 
         @cache
@@ -70,7 +70,7 @@ class Candidate:
 
         def consider(name: str, values: Sequence[Any]) -> None:
             others = [replace(self.shape, **{name: value}) for value in values]
-            others = [s for s in others if not improves(alone(self.shape), alone(s))]
+            others = [s for s in others if not improves(alone(self.shape), alone(s), errors=0)]
             better = [s for s in others if improves(now(s), now(self.shape), recipe.CLEAR_EVIDENCE)]
             self.shape = max(better, key=lambda s: float(now(s).mean()), default=self.shape)
 

@@ -26,15 +26,21 @@ class Search(NamedTuple):
     @classmethod
     def of(cls, fold: Fold, metric: MCEKISS, cohort: Cohort | None) -> "Search":
         """Without a cohort, every offset is zero."""
-        z = metric.embed(fold.features)
-        traits = z.vectors.new_zeros((len(z), len(recipe.START_OFFSETS)))
-        if cohort is not None:
-            offsets = Offsets(cohort, metric.embed(cohort.rows))
+        offsets = cohort and Offsets(cohort, metric.embed(cohort.rows))
+        queries, columns, traits = metric.embed(fold.features[: fold.queries]), [], []
+        norms = queries.norms()
+        starts = [*range(0, fold.queries, recipe.SEARCH_ROWS)]
+        starts += range(fold.queries, len(fold.features), recipe.SEARCH_ROWS)
+        for start, rows in zip(starts, fold.features.tensor_split(starts[1:]), strict=True):
             # All folds share their components, so held-out rows lie inside them too.
-            trained = offsets.trained(fold.features)
-            trained[: fold.queries] = 0
-            traits = offsets.traits(z, trained)
-        return cls(fold, z[: fold.queries].distances(z), traits)
+            trained = start >= fold.queries
+            z = metric.embed(rows) if trained else queries[start : start + len(rows)]
+            columns.append(z.distances(queries, norms))
+            if isinstance(offsets, Offsets):
+                traits.append(offsets.traits(z, offsets.trained(rows) * trained))
+            else:
+                traits.append(rows.new_zeros((len(rows), len(recipe.START_OFFSETS))))
+        return cls(fold, torch.cat(columns).T.contiguous(), torch.cat(traits))
 
     def scores(self, weights: Tensor) -> Tensor:
         """What a gallery ranks by: (Q, N)."""
@@ -94,9 +100,10 @@ def _choices(search: Search, start: Tensor) -> list[Choices]:
     right, wrong = (mask[queries] for mask in fold.masks)
     scores = search.distances[queries] - found @ start.to(found)
     scores = scores - scores.mean(1, keepdim=True)
-    features = torch.cat([-scores[:, None], found.T.expand(len(scores), -1, -1)], 1)
+    features = torch.cat([-scores[None], found.T[:, None].expand(-1, len(scores), -1)])
     features = features / scores.square().mean().sqrt().clamp_min(1e-30)
     identity = fold.labels.classes[0][1].to(queries.device)[queries]
     worth = 0.5 * (identity[:, None] == identity).sum(1).to(scores).rsqrt()
-    mixed, held = Choices(features, right | wrong, right, worth), queries < fold.held
-    return [mixed, Choices._make([*(x[held][..., : fold.held] for x in mixed[:3]), worth[held]])]
+    offered, held, size = right | wrong, queries < fold.held, fold.held
+    alone = Choices(features[:, held, :size], offered[held, :size], right[held, :size], worth[held])
+    return [Choices(features, offered, right, worth), alone]

@@ -9,8 +9,8 @@ KEPT_ROWS = 16384
 ROWS_PER_IDENTITY = 6
 #: Bytes of sums per identity, camera and group. More identities than fit are read in several waves.
 CLASS_SUM_BYTES = 96 << 20
-#: Rows per matrix product.
-CHUNK_ROWS = 2048
+#: Rows per matrix product, and per block of a fold's gallery.
+CHUNK_ROWS, SEARCH_ROWS = 2048, 512
 
 # The reduction.
 #: All parts' components hold about this many numbers, within these ranks.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from ..core.devices import release_memory
 from ..evaluation.calibration import Rehearsal, calibrate, independent_searches
 from ..evaluation.doubts import Doubts
 from ..metric import MCEKISS
@@ -23,6 +24,7 @@ def rehearse(
     rehearsals: list[Rehearsal] = []
     doubts, strangers = [], 0.0
     for own, fold in zip(metrics, survey.folds(trained=recipe.KNOWN_ROWS), strict=False):
+        release_memory()
         search = Search.of(fold, own, own.cohort)
         scores = search.distances if own.cohort is None else search.scores(own.cohort.weights)
         rehearsals += _galleries(fold, fold.counted(_rescaled(scores, fold, own, metric)))
