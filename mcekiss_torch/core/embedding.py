@@ -55,10 +55,13 @@ class Embedding:
 
     def distances(self, gallery: "Embedding", gallery_norms: Tensor | None = None) -> Tensor:
         """δ of every row to every gallery row, less that row's offset: (Q, G), differentiable."""
-        norms = gallery.norms() if gallery_norms is None else gallery_norms
-        with full_precision(norms.device):
-            result = torch.add(norms, inner(self.weighted(), gallery.vectors), alpha=-2)
-        result += self.norms()[:, None]
+        with full_precision(self.vectors.device):
+            products = inner(self.weighted(), gallery.vectors)
+        own = products.diagonal() if gallery is self else self.norms()
+        if gallery_norms is None:
+            gallery_norms = own if gallery is self else gallery.norms()
+        result = torch.add(gallery_norms, products, alpha=-2)
+        result += own[:, None]
         result = result.clamp_min_(0) if self.weights is None else result
         return result if gallery.offsets is None else result - gallery.offsets
 

@@ -22,7 +22,7 @@ def describe(
         return [Uncalibrated().caveat(0)]
     if rates is None:
         return ["There are too few photos to estimate how often the model names people rightly."]
-    power = _more_chances(data, split) if split.closed_set else 1.0
+    power, untested = _left_out(data, split) if split.closed_set else (1.0, 0)
     expected = {
         name: 1 - (1 - rates[name]) ** power for name in ("true_accept_rate", "best_guess_rate")
     }
@@ -44,6 +44,7 @@ def describe(
         f"Of 100 strangers' photos, expect {share('false_accept_rate', 'strangers')} to be named.",
         f"That is for a gallery of {rates['identities']:,.0f} individuals, with 95% margins. "
         + "It allows for the held-out photos, which the saved model also has. " * (power > 1)
+        + f"The {untested:,} with one photo or group are untested, and harder. " * (untested > 0)
         + _scope(data),
     ]
 
@@ -62,15 +63,16 @@ def _scope(data: ReIDData) -> str:
     )
 
 
-def _more_chances(data: ReIDData, split: Split) -> float:
+def _left_out(data: ReIDData, split: Split) -> tuple[float, int]:
     """How many times as many chances to match a query has once its held-out photo is enrolled.
 
-    Those with just two groups or photos show no such gain on Market-1501's training people.
+    Those with just two groups or photos show no such gain on Market-1501's training people. Also,
+    how many identities have one, and so gave no query.
     """
     first = np.unique(data.units(), return_index=True)[1]
-    names, counts = np.unique(data.ids[first], return_counts=True)
+    names, counts = np.unique(data.ids[first[data.people[first]]], return_counts=True)
     own = counts[np.searchsorted(names, data.ids[split.query])]
-    return float(np.where(own > 2, own / (own - 1), 1).mean())
+    return float(np.where(own > 2, own / (own - 1), 1).mean()), int((counts == 1).sum())
 
 
 def _interval(share: float, count: float) -> tuple[float, float]:

@@ -15,7 +15,7 @@ from .trial import embed_rows
 #: Test images are checked if there are no more than so many images in all.
 MOST_ROWS = 4096
 #: So many more photos of the doubted label are shown.
-SHOWN = 3
+SHOWN = 2
 
 
 def doubt_tested(

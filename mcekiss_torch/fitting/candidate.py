@@ -168,13 +168,15 @@ class Candidate:
     def final(self) -> MCEKISS:
         """Apply the choices to all the training rows."""
         metric, report = self.metric(), self.report
+        self.folds.clear()  # They have served, and the steps need the room.
         if count := report.eigenvector_steps:
             metric.form = "indefinite" if self.settings.form == "auto" else self.form
             trainer = self._trainer(metric, None)
             report.losses += [trainer.step() for _ in track(range(count), "training")]
             metric = steps.diagonalized(trainer.metric())
+            del trainer
         # Only the first folds take steps on the eigenvectors. Leads differ little by them.
-        others = [self.metric(fold.out) for fold in self.folds[len(self.metrics) :]]
+        others = [self.metric(out) for out in self.survey.outs()[len(self.metrics) :]]
         cohorts = [make_cohort(self.survey, None, self.closed.reductions), *self.cohorts]
         for each, cohort in zip([metric, *self.metrics, *others], cohorts, strict=True):
             each.form, each.cohort, cohort.weights = self.form, cohort, self.marks.offset_weights

@@ -95,11 +95,11 @@ class Entries:
         """Remove identities, and images or folders of them. Each must be there, or none goes."""
         ids = as_text([ids] if isinstance(ids, str | int) else list(ids)).tolist()
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        rows, present = {os.fspath(path): self.rows_below(path) for path in paths}, set(self.ids)
+        rows, present = {os.fspath(path): self.rows_below(path) for path in paths}, self._numbers
         absent = [i for i in ids if i not in present] + [p for p, own in rows.items() if not own]
         if absent:
             raise ValueError(f"the gallery does not hold {name_some(absent)}; nothing was removed")
-        named = np.flatnonzero([name in set(ids) for name in self.ids] if ids else []).tolist()
+        named = np.flatnonzero(np.isin(self.identities, [self._numbers[i] for i in ids])).tolist()
         return self.drop([*named, *(row for own in rows.values() for row in own)])
 
     def rename(self, old: str | int, new: str | int) -> None:

@@ -38,7 +38,7 @@ def answer(
     k: int,
 ) -> Iterator[SearchResult]:
     """For query vectors with their δ from the origin, and the digests of their images."""
-    identity, caveat = torch.from_numpy(entries.identities), None
+    identity = torch.from_numpy(entries.identities)
     for rows in row_blocks(len(queries), len(entries)):
         with full_precision(entries.blocks[0].device):
             blocks = [products(block, queries[rows].to(block)).T for block in entries.blocks]
