@@ -11,7 +11,7 @@ from .shortlists import Shortlist, identity_distances, usual_softness
 
 #: A label is doubted if its identity is not this many deviations nearer than halfway between the
 #: nearest other identity and the average one.
-LABEL_MARGIN = 0.3
+LABEL_MARGIN = 0.7
 #: Two identities are doubted if one leads the other's searches by this, less the second for each
 #: deviation that it is farther from them than their own.
 DUPLICATE_LEAD, APART_COST = 1.2, 2.0
