@@ -68,7 +68,7 @@ def _headline(query: str, result: SearchResult) -> str:
     chance = "" if best.probability is None else f", {best.probability:.0%}"
     if result.verdict == "known":
         return f"{query}: {best.id} (known{chance})"
-    return f"{query}: {result.verdict} (nearest is {best.id}{chance})"
+    return f"{query}: {result.verdict} (best guess {best.id}{chance})"
 
 
 def _as_text(cell: str) -> str:

@@ -55,7 +55,7 @@ class Entries:
     ) -> None:
         for block in (x[rows] for x in vectors for rows in row_blocks(len(x), x.shape[1], BLOCK)):
             if self.blocks and self.blocks[-1].numel() + block.numel() <= SMALL_BLOCK:
-                block = torch.cat([self.blocks.pop().to(block), block])
+                block = torch.cat([self.blocks.pop().to(block.device), block])
             self.blocks.append(block)
         self.place(self.device)
         self.digests = np.concatenate([self.digests, digests])
