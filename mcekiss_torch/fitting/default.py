@@ -62,7 +62,9 @@ def _judge_plain(plain: dict[str, MCEKISS], sample: Survey) -> tuple[str, Marks,
     wide = sample.features.shape[1] >= recipe.WIDE_BLOCK
     better = not improves(euclidean, cosine) if wide else improves(cosine, euclidean, errors=0)
     rival = "cosine" if better else "euclidean"
-    marks = Marks.of([Search.of(fold, plain[rival], None) for fold in sample.folds()])
+    # Raw rows are wide, so only one fold of them is held at a time.
+    each = [Marks.of([Search.of(fold, plain[rival], None)]) for fold in sample.folds()]
+    marks = Marks(*(torch.cat(column) for column in zip(*each, strict=True)))
     return rival, marks, {name: float(torch.cat(own[:-1]).mean()) for name, own in found.items()}
 
 

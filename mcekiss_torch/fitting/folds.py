@@ -146,7 +146,7 @@ class Survey:
             others = among[(lots != out) & (lots != self._after(out))]
             others = self.some(others, max(len(held) + len(later), trained) - len(earlier))
             rows = torch.cat([held, later, earlier, others])
-            x = (self.features[rows] - self.origin(out)).to(self.device)
+            x = self.features[rows].sub_(self.origin(out)).to(self.device)
             queries = len(held) + len(later)
             yield Fold(out, x, self.labels[rows], self.numbers[rows], len(held), queries)
 

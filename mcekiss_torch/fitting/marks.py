@@ -24,7 +24,9 @@ class Marks(NamedTuple):
     @classmethod
     def of(cls, searches: Sequence[Search], start: Tensor | None = None) -> "Marks":
         """`start` is a cohort's weights, to be fitted on these searches."""
-        weights = searches[0].traits[0] if start is None else offset_weights(searches, start)
+        weights = torch.zeros(len(recipe.START_OFFSETS))
+        if start is not None:
+            weights = offset_weights(searches, start)
         alone, overall = [], []
         for search in searches:
             fold = search.fold

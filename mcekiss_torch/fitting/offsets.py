@@ -54,7 +54,7 @@ def make_cohort(survey: Survey, out: Out, reductions: Sequence[Reduction]) -> Co
     chosen = some_rows(survey.labels[rows], size)
     ids, generator = survey.labels.ids[rows[chosen]].to(survey.device), seeded(0)
     widths = [r.rank + r.sketch_width for r in reductions]
-    parts = (survey.features[rows] - survey.origin(out)).split(widths, 1)
+    parts = survey.features[rows].sub_(survey.origin(out)).split(widths, 1)
     columns, sketched = [], []
     for reduction, y in zip(reductions, parts, strict=True):
         inside, sketch = y[chosen].to(survey.device).tensor_split([reduction.rank], 1)
