@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.embedding import row_blocks
 from ..core.precision import full_precision
-from ..evaluation.neighbors import nearest, products
+from ..evaluation.neighbors import TILE, largest, nearest, products
 from ..evaluation.shortlists import Shortlist, identity_distances
 from ..evaluation.verdicts import VERDICTS, Judge
 from .answers import Candidate, Match, SearchResult
@@ -19,6 +19,9 @@ MOST_CANDIDATES = 10
 
 def nearest_entries(entries: Entries, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k largest inner products with query vectors, and their rows: both (Q, k)."""
+    if len(queries) * len(entries) <= TILE:
+        # One selection for all blocks: NumPy's and torch's threads are slow to take turns.
+        return largest(_products(entries, queries), k)
     values, rows, start = [], [], 0
     for block in entries.blocks:
         best, index = nearest(queries.to(block), block, k)
@@ -40,9 +43,8 @@ def answer(
     """For query vectors with their δ from the origin, and the digests of their images."""
     identity = torch.from_numpy(entries.identities)
     for rows in row_blocks(len(queries), len(entries)):
-        with full_precision(entries.blocks[0].device):
-            blocks = [products(block, queries[rows].to(block)).T for block in entries.blocks]
-        distances = norms[rows, None].to(blocks[0]) - torch.cat(blocks, 1)
+        scores = _products(entries, queries[rows]).T.contiguous()
+        distances = norms[rows, None].to(scores) - scores
         found = Shortlist.of(identity_distances(distances, identity, judge.softness))
         verdicts, chances = judge.judge(found)
         caveat = judge.caveat(int(found.size[0]))
@@ -57,6 +59,11 @@ def answer(
             elif copies:  # The same photo is filed under several names.
                 verdict = "unsure"
             yield _result(entries, own, copies, people, verdict, caveat, k)
+
+
+def _products(entries: Entries, queries: Tensor) -> Tensor:
+    with full_precision(entries.blocks[0].device):
+        return torch.cat([products(block, queries.to(block)) for block in entries.blocks])
 
 
 def _result(
