@@ -14,10 +14,8 @@ from .verdicts import Calibration, Limits
 
 #: `new` may go to one enrolled query in ten. Aiming lower leaves room for chance and for drift.
 MISTAKEN_NEW = 0.04
-#: A few lookalikes decide an excess, so it leans to the usual one, worth so many false accepts.
-USUAL_EXCESS, USUAL_EVENTS = -0.3, 6
-#: It also grows by this over the false accepts that it rests on, to err on the safe side.
-CAUTION, FEWEST_EVENTS = 0.4, 0.5
+#: The margin below is largest at so few false accepts.
+FEWEST_EVENTS = 0.5
 #: Strangers stay clear of enrolled queries if none comes as near as this share of those do.
 CLEAR_SHARE = 0.9
 #: Galleries of so many sizes are drawn from each rehearsal.
@@ -26,6 +24,19 @@ SIZE_COUNT = 5
 USUAL_ODDS, ODDS_DEVIATIONS, LEAST_SLOPE = (1.5, -2.0), (0.7, 1.5), 0.1
 #: A longer lead says no more about the odds.
 LONGEST_LEAD = 10
+
+
+class Belief(NamedTuple):
+    """A few lookalikes decide an excess, so it leans to this one, worth so many false accepts."""
+
+    excess: float
+    events: float
+    #: It also grows by this over the false accepts that it rests on, to err on the safe side.
+    margin: float
+
+
+#: Scores with offsets have much the same tail on any data. Plain distances do not.
+WITH_OFFSETS, WITHOUT_OFFSETS = Belief(-0.3, 6, 0.4), Belief(0.7, 0.4, 0.0)
 
 
 class Rehearsal(NamedTuple):
@@ -70,10 +81,13 @@ class _Searches(NamedTuple):
         return _Searches(*(column[rows] for column in self))
 
 
-def calibrate(rehearsals: Sequence[Rehearsal], rate: float, strangers: float) -> Calibration:
+def calibrate(
+    rehearsals: Sequence[Rehearsal], rate: float, strangers: float, offsets: bool
+) -> Calibration:
     """Each query searches galleries of several sizes, with its own identity and without.
 
-    `strangers` is how many independent searches the unseen queries are worth.
+    `strangers` is how many independent searches the unseen queries are worth. `offsets` says
+    whether the distances have gallery offsets.
     """
     softness = usual_softness(rehearsals[0].distances)
     searches = _Searches.of(rehearsals, softness)
@@ -82,7 +96,8 @@ def calibrate(rehearsals: Sequence[Rehearsal], rate: float, strangers: float) ->
     low, middle = np.quantile(absent.others[counted].numpy(), [0.16, 0.5]).tolist()
     crowd = [middle, middle - low or 1.0]
     sizes = np.unique(np.geomspace(1, int(counted.sum(1).max()), SIZE_COUNT).round()).astype(int)
-    found = [_limits(absent, present, size, crowd, rate, strangers) for size in sizes]
+    belief = WITH_OFFSETS if offsets else WITHOUT_OFFSETS
+    found = [_limits(absent, present, size, crowd, rate, strangers, belief) for size in sizes]
     # Among a handful of identities nobody leads by much, even if each is unmistakable.
     nearest = float(absent.others.min())
     usual, most = np.quantile(present.own.numpy(), [0.5, CLEAR_SHARE]).tolist()
@@ -92,7 +107,13 @@ def calibrate(rehearsals: Sequence[Rehearsal], rate: float, strangers: float) ->
 
 
 def _limits(
-    absent: _Searches, present: _Searches, size: int, crowd: list[float], rate: float, count: float
+    absent: _Searches,
+    present: _Searches,
+    size: int,
+    crowd: list[float],
+    rate: float,
+    count: float,
+    belief: Belief,
 ) -> tuple[list[list[float]], float]:
     """`Limits` for later images and for training images, and the strangers that the latter name."""
     without = Shortlist.of(absent.others[:, :size])
@@ -110,8 +131,8 @@ def _limits(
             * (found.size / min(size, LENGTH)).clamp_max(1)
             for own, found in ((absent, without), (present, among))
         )
-        excess = events * _exceeded(over, strangers, rate) + USUAL_EVENTS * USUAL_EXCESS
-        excess = excess / (events + USUAL_EVENTS) + CAUTION / max(events, FEWEST_EVENTS)
+        excess = events * _exceeded(over, strangers, rate) + belief.events * belief.excess
+        excess = excess / (events + belief.events) + belief.margin / max(events, FEWEST_EVENTS)
         too_far = _exceeded(best, F.pad(enrolled, (0, 1), value=1), MISTAKEN_NEW)
         even = torch.cat([strangers * enrolled.sum() / strangers.sum(), enrolled])
         limits.append(list(Limits(excess, too_far, *_odds(leads, right, even))))

@@ -103,7 +103,9 @@ def calibrate_on(metric: MCEKISS, people: Sequence[Any], rate: float, anchor: Te
             raise ValueError(f"expected calibration rows of three or more identities, got {count}")
         z, unseen = frozen.embed(fold.features), torch.ones(fold.held, dtype=torch.bool)
         searches = Rehearsal(fold.counted(z.distances(z)), ids, ids, unseen)
-        metric.calibration = calibrate([searches], rate, independent_searches(ids))
+        metric.calibration = calibrate(
+            [searches], rate, independent_searches(ids), z.offsets is not None
+        )
     return metric
 
 

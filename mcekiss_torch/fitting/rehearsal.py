@@ -32,7 +32,8 @@ def rehearse(
         if fold.out is not None:
             labels = fold.labels
             doubts.append(Doubts.of(scores[: fold.held], labels.ids, labels.groups, fold.rows))
-    metric.calibration, metric.doubts = calibrate(rehearsals, rate, strangers), Doubts.total(doubts)
+    metric.calibration = calibrate(rehearsals, rate, strangers, metric.cohort is not None)
+    metric.doubts = Doubts.total(doubts)
     return metric
 
 
