@@ -49,7 +49,7 @@ def test_with_nothing_to_learn_a_plain_distance_is_kept(identities, images, widt
 def test_five_digits_do_no_harm_to_the_other_five():
     x, digits = load_digits(return_X_y=True)
     fitted, plain = scores(*((x[rows], digits[rows]) for rows in (digits < 5, digits >= 5)))
-    assert fitted > plain - 0.01
+    assert fitted > plain - 0.005
 
 
 def test_a_network_that_was_trained_on_these_people_still_gains():

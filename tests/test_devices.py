@@ -159,8 +159,9 @@ class Largest(TorchDispatchMode):
 
 
 def test_only_batches_and_a_sample_reach_the_device(monkeypatch):
-    for name in ("SAMPLE_ROWS", "MOST_RANK", "CHUNK_ROWS", "FOLD_ROWS", "KNOWN_ROWS"):
+    for name in ("SAMPLE_ROWS", "CHUNK_ROWS", "FOLD_ROWS", "KNOWN_ROWS"):
         monkeypatch.setattr(recipe, name, 300)
+    monkeypatch.setattr(recipe, "MOST_RANK", 99)
     x, ids, _ = people(500, 8, 21)
     batches = list(zip(x.split(100), ids.split(100), strict=True))
     with RunElsewhere(), KeepConstants(), Largest(21) as largest:

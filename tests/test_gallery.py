@@ -70,7 +70,7 @@ def test_search_names_an_identity_or_says_new(model, folders):
     assert gallery.search(folders / "003" / "012.png").identity == "003"
     strangers = gallery.search_each(demo_data(40, seed=9).pixels)
     said = [found.verdict for found in strangers]
-    assert said.count("new") > 10 and said.count("known") < 16
+    assert said.count("new") > 10 and said.count("known") < 12
     assert [found.is_new for found in strangers] == [
         {"known": False, "unsure": None, "new": True}[verdict] for verdict in said
     ]

@@ -113,7 +113,7 @@ def test_verdicts_hold_in_galleries_of_any_size(calibrated, size, images):
         gallery = Gallery(calibrated).add(x[~later], ids[~later])
         named += list(verdicts(gallery, people(150, 1, seed=100 + seed)[0]) == "known")
         lost += list(verdicts(gallery, x[later]) == "new")
-    assert 0.05 < np.mean(named) < (0.17 if size <= 10 else 0.13) and np.mean(lost) <= 0.1
+    assert 0.05 < np.mean(named) < (0.15 if size <= 10 else 0.13) and np.mean(lost) <= 0.1
     assert gallery.search(x[0]).caveat is None
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.files import write_files
+from ..core.labels import name_some
+from ..core.names import MODEL_FILE
 from ..data.images import SUFFIXES
 from ..data.layouts import list_gallery
 from ..evaluation.verdicts import VERDICTS
@@ -45,9 +47,11 @@ def search(
     # Saving over the gallery that was loaded extends it, and loses nothing.
     extending = bool(saved and save_gallery and same_file(str(saved), save_gallery))
     outputs = [path for path in (picture, csv, None if extending else save_gallery) if path]
-    _check_apart(outputs, [model, *gallery, *queries])
+    _check_apart(outputs, [model, str(Path(model, MODEL_FILE)), *gallery, *queries])
     check_destinations(map(Path, outputs), overwrite)
     files = [file for query in queries for file in (list_gallery(Path(query)) or [[query]])[0]]
+    if absent := [file for file in files if not Path(file).exists()]:
+        raise FileNotFoundError(f"cannot read the query {name_some(absent)}: it does not exist")
     names = [", ".join(queries)] if same_person and queries else files
     if picture and len(names) > MOST_PICTURED:
         raise ValueError(f"--picture draws at most {MOST_PICTURED} queries, got {len(names):,}")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from .precision import at_least_float32
 
 #: A tensor, an array or nested lists.
 Matrix = Any
+Columns = TypeVar("Columns", bound=tuple[Tensor, ...])
 
 
 def as_matrix(values: Matrix, name: str = "features") -> Tensor:
@@ -38,6 +39,11 @@ def unit_rows(x: Tensor) -> Tensor:
 
 def join(columns: Sequence[Tensor]) -> Tensor:
     return columns[0] if len(columns) == 1 else torch.cat(list(columns), 1)
+
+
+def cat(blocks: Sequence[Columns]) -> Columns:
+    """Named tuples of tensors, joined field by field."""
+    return type(blocks[0])(*(torch.cat(column) for column in zip(*blocks, strict=True)))
 
 
 def check_finite(matrix: Tensor, name: str = "features") -> None:

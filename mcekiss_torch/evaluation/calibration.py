@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.choice import Choices, fit_weights
+from ..core.tensors import cat
 from .shortlists import LENGTH, Shortlist, chance_leads, identity_distances, usual_softness
 from .verdicts import Calibration, Limits
 
@@ -68,11 +69,11 @@ class _Searches(NamedTuple):
         for distances, query_ids, gallery_ids, unseen, trained in rehearsals:
             names, identity = gallery_ids.unique(return_inverse=True)
             found = identity_distances(distances, identity, softness).cpu()
-            mine, worth = query_ids[:, None] == names, _worth(query_ids)
+            mine, worth = query_ids[:, None] == names, search_worth(query_ids)
             own, others = (found.masked_fill(hidden, torch.inf) for hidden in (~mine, mine))
             others = F.pad(others, (0, widest - len(names)), value=torch.inf)
-            shares.append((own.amin(1), others, unseen, torch.full_like(worth, trained), worth))
-        pooled = cls(*(torch.cat(column) for column in zip(*shares, strict=True)))
+            shares.append(cls(own.amin(1), others, unseen, torch.full_like(worth, trained), worth))
+        pooled = cat(shares)
         keys = torch.rand(pooled.others.shape, generator=torch.Generator().manual_seed(0))
         others = pooled.others.gather(1, (keys + pooled.others.isinf()).argsort(1))
         return pooled._replace(others=others).take(others[:, 0].isfinite())
@@ -157,10 +158,10 @@ def _exceeded(values: Tensor, weights: Tensor, rate: float) -> float:
 
 
 def independent_searches(query_ids: Tensor) -> float:
-    return float(_worth(query_ids).sum())
+    return float(search_worth(query_ids).sum())
 
 
-def _worth(query_ids: Tensor) -> Tensor:
+def search_worth(query_ids: Tensor) -> Tensor:
     """n searches by one identity are far from independent, and count as the root of n."""
     _, identity, counts = query_ids.unique(return_inverse=True, return_counts=True)
     return counts[identity].double().rsqrt()

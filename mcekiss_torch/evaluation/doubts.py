@@ -9,9 +9,6 @@ from torch import Tensor
 
 from .shortlists import Shortlist, identity_distances, usual_softness
 
-#: A label is doubted if its identity is not this many deviations nearer than halfway between the
-#: nearest other identity and the average one.
-LABEL_MARGIN = 0.7
 #: Two identities are doubted if one leads the other's searches by this, less the second for each
 #: deviation that it is farther from them than their own.
 DUPLICATE_LEAD, APART_COST = 1.2, 2.0
@@ -37,12 +34,13 @@ class Doubts:
     def of(cls, distances: Tensor, ids: Tensor, groups: Tensor | None, rows: Tensor) -> "Doubts":
         """From distances (Q, G) and the G rows' labels and numbers. The first Q are the queries."""
         identity, count = ids.unique(return_inverse=True)[1], len(distances)
+        own, distances = identity[:count], distances.cpu()
+        softness, same = usual_softness(distances), own[:, None] == identity
+        with_group = distances.masked_fill(rows[:count, None] == rows, torch.inf)
         groups = rows if groups is None else groups
-        alike = (groups[:count, None] == groups) & (ids[:count, None] == ids)
-        distances = distances.cpu().masked_fill(alike, torch.inf)
-        found, own = (
-            identity_distances(distances, identity, usual_softness(distances)),
-            identity[:count],
+        distances = distances.masked_fill(same & (groups[:count, None] == groups), torch.inf)
+        found, closest = (
+            identity_distances(x, identity, softness) for x in (distances, with_group)
         )
         others = found.scatter(1, own[:, None], torch.inf)
         known = others.where(others.isfinite(), torch.nan)
@@ -56,8 +54,11 @@ class Doubts:
             return Doubt(float(strength), int(rows[queries[query]]), int(rows[match]))
 
         nearest, resembled = others.min(1)
-        surprise = (home - (nearest + middle[:, 0]) / 2) / deviation + LABEL_MARGIN
-        surprise = surprise.nan_to_num(0, 0, 0)
+        # A photo's own group vouches for it only by half, since a whole burst can be misfiled.
+        at_home = torch.stack([home, closest.gather(1, own[:, None])[:, 0]]).nan_to_num(
+            posinf=torch.nan
+        )
+        surprise = ((at_home.nanmean(0) - nearest) / deviation).nan_to_num(0, 0, 0)
         labels = [doubt(surprise[i], i[None], resembled[i]) for i in _strongest(surprise)]
 
         people, person = own.unique(return_inverse=True)

@@ -1,6 +1,5 @@
 """What a gallery's verdicts do to test queries."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -45,10 +44,6 @@ class Outcomes(NamedTuple):
             (found.amin(1) < without.amin(1)).cpu(),
             *(judge.judge(Shortlist.of(x)).verdicts for x in (found, without)),
         )
-
-    @classmethod
-    def cat(cls, blocks: Iterable["Outcomes"]) -> "Outcomes":
-        return cls(*(torch.cat(column) for column in zip(*blocks, strict=True)))
 
     def rates(self) -> dict[str, float]:
         """Shares of the queries that have a match; and of all, as strangers, for false accepts."""

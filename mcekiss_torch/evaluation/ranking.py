@@ -1,6 +1,5 @@
 """CMC, mAP and mINP, from the ranks of the true matches alone."""
 
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,10 +18,6 @@ class Ranks(NamedTuple):
     first: Tensor
     ap: Tensor
     inp: Tensor
-
-    @classmethod
-    def cat(cls, blocks: Iterable["Ranks"]) -> "Ranks":
-        return cls(*(torch.cat(column) for column in zip(*blocks, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from ..core.embedding import Embedding, Metric, distance_blocks, embed_pair, row
 from ..core.labels import Labels
 from ..core.processes import gather_objects, own_share
 from ..core.progress import track
-from ..core.tensors import Matrix, as_matrix
-from .ranking import Matches, Ranks
+from ..core.tensors import Matrix, as_matrix, cat
+from .ranking import Matches
 from .reranking import Reranker
 
 AveragePrecision = Literal["plain", "trapezoid"]
@@ -123,7 +123,7 @@ def score_blocks(
     if ap not in ("plain", "trapezoid"):
         raise ValueError(f"expected ap 'plain' or 'trapezoid', got {ap!r}")
     own = [matches.rank(block, rows, ap == "trapezoid") for rows, block in blocks]
-    ranks = Ranks.cat(block for share in gather_objects(own, distributed) for block in share)
+    ranks = cat([block for share in gather_objects(own, distributed) for block in share])
     matches.check(ranks)
     counted = ranks.first > 0
     queries = int(counted.sum())

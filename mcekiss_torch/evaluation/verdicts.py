@@ -17,6 +17,9 @@ LEAST_EVENTS = 3
 #: Times the log of how much larger a gallery is than any that was rehearsed, the log-odds fall and
 #: the excess grows by these. Past the third factor in size, a search says that it extrapolates.
 ODDS_DECLINE, EXCESS_GROWTH, REACH = 0.3, 0.06, 4
+#: Without rivals a lead rests on the distances' scale, which drifts. So the excess also grows by
+#: this over the square of the gallery's size.
+LONELY_MARGIN = 0.3
 
 
 class Judgement(NamedTuple):
@@ -105,9 +108,8 @@ class Calibration:
         tables = np.array([1 - self.trained, self.trained]) @ np.array(self.limits)
         at = Limits(*(torch.from_numpy(np.interp(logs, np.log(self.sizes), t)) for t in tables.T))
         best, beyond = found.distances[:, 0], (logs - np.log(self.sizes[-1])).relu()
-        known = (
-            leads[:, 0] > chance_leads(found.size, self.rate) + at.excess + EXCESS_GROWTH * beyond
-        )
+        excess = at.excess + EXCESS_GROWTH * beyond + LONELY_MARGIN * torch.exp(-2 * logs)
+        known = leads[:, 0] > chance_leads(found.size, self.rate) + excess
         if self.near_enough is not None:
             known |= (best < self.near_enough) & (beyond <= np.log(REACH))
         far, intercept = best > at.too_far, at.intercept - ODDS_DECLINE * beyond

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.devices import home
 from ..core.embedding import Embedding, distance_blocks, row_blocks
 from ..core.processes import gather_objects, own_share
-from ..core.tensors import join
+from ..core.tensors import cat, join
 from ..data.images import load_images
 from ..data.splits import Split
 from ..evaluation.calibration import independent_searches
@@ -17,10 +17,10 @@ from ..evaluation.open_set import Outcomes, ranked_list
 from ..evaluation.ranking import Matches
 from ..evaluation.reranking import Reranker
 from ..evaluation.scores import AveragePrecision, score_blocks
-from ..evaluation.verdicts import Calibration, Judge, Uncalibrated
+from ..evaluation.verdicts import Calibration
 from ..metric import MCEKISS
+from ..reid.searching import judge_of
 from ..reid.source import Source
-from ..version1 import Thresholds
 from .results import Strip, Trial
 
 MAX_RANK, STRIP_LENGTH, STRIPS_OF_EACH_KIND = 50, 10, 4
@@ -52,13 +52,9 @@ def run_trial(
     own = torch.from_numpy(np.where(data.people[split.gallery], 0, 1 + np.arange(size)))
     identity = torch.where(own > 0, -own, matches.gallery_ids).unique(return_inverse=True)[1]
     identities = len(np.unique(data.ids[split.gallery]))
-    judge: Judge
-    if isinstance(calibration, Thresholds):
-        views = data.views
-        apart = views is not None and not np.isin(views[split.query], views[split.gallery]).any()
-        judge = calibration.threshold(identities, size, size * split.closed_set, apart)
-    else:
-        judge = calibration.for_gallery(float(split.closed_set)) if calibration else Uncalibrated()
+    views = data.views
+    apart = views is not None and not np.isin(views[split.query], views[split.gallery]).any()
+    judge = judge_of(calibration, identities, size, size * split.closed_set, apart)
     rows, found = row_blocks(count, size, BLOCK), []
 
     def observed() -> Iterator[tuple[slice, Tensor]]:
@@ -72,13 +68,13 @@ def run_trial(
     if rerank:
         blocks = Reranker(query, gallery, distributed=source.distributed).blend(blocks)
     scores = score_blocks(blocks, matches, MAX_RANK, ap, source.distributed)
-    outcomes = Outcomes.cat(x for share in gather_objects(found, source.distributed) for x in share)
+    outcomes = cat([x for share in gather_objects(found, source.distributed) for x in share])
     open_set = None
     if calibration is not None:
         searches = independent_searches(matches.query_ids[outcomes.genuine.isfinite()])
         open_set = outcomes.rates() | {"searches": searches, "strangers": searches}
         open_set |= {"asked": calibration.rate, "identities": identities}
-        open_set["supported"] = judge.caveat(identities) is None
+        open_set["supported"] = getattr(judge, "supported", not judge.caveat(identities))
         if split.closed_set:
             open_set |= held_out_strangers(metric)
     strips = (

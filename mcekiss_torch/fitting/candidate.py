@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
@@ -11,10 +10,11 @@ from ..core.progress import track
 from ..metric import MCEKISS, FitReport, Reduction
 from . import recipe, steps
 from .closed_form import ClosedForms, Shape, finish
-from .folds import Fold, Out, Survey
+from .folds import Out, Survey
 from .marks import Marks, improves, marks_alone
-from .offsets import Search, make_cohort
+from .offsets import Search, make_cohort, offset_weights
 from .rehearsal import rehearse
+from .shapes import choose_shape
 from .task import Task
 
 _TIE_NOTE = (
@@ -52,53 +52,18 @@ class Candidate:
         return steps.with_values(metric, values)
 
     def choose_smoothing(self, plain: Marks) -> None:
-        """Change one choice at a time, for a clear gain that costs held-out people nothing."""
-        hard, most, before = self.folds, recipe.MOST_FLOOR, None
-
-        @cache
-        def marks(shape: Shape, stretched: bool) -> Marks:
-            metrics = (self.closed.metric(shape, fold.out, self.form) for fold in self.folds)
-            return self._marks(metrics, hard if stretched else None)
-
-        @cache
-        def alone(shape: Shape) -> Tensor:
-            metrics = (self.closed.metric(shape, fold.out, self.form) for fold in hard)
-            return marks_alone(hard, metrics)
-
-        def now(shape: Shape) -> Tensor:
-            return marks(shape, hard is not self.folds).overall
-
-        def consider(name: str, values: Sequence[Any]) -> None:
-            others = [replace(self.shape, **{name: value}) for value in values]
-            others = [s for s in others if not improves(alone(self.shape), alone(s), errors=0)]
-            better = [s for s in others if improves(now(s), now(self.shape), recipe.CLEAR_EVIDENCE)]
-            self.shape = max(better, key=lambda s: float(now(s).mean()), default=self.shape)
-
-        # Few identities are easy to tell apart under any choice, and so are those that a network
-        # was trained on. These flatter the plain distance, so easy folds never raise the floor.
-        for _ in range(recipe.MOST_STRETCHES):
-            if alone(self.shape).mean() > recipe.EASY:
-                hard, most = [fold.stretched(recipe.STRETCH) for fold in hard], self.shape.floor
-                alone.cache_clear()
-        while self.shape != before:
-            before = self.shape
-            consider("unit_length", (True, False))
-            gamma = before.negative_weight
-            consider("negative_weight", [gamma * factor for factor in recipe.NEGATIVE_FACTORS])
-            if self.settings.floor is None:
-                floors = [before.floor * factor for factor in recipe.FLOOR_FACTORS]
-                consider("floor", [x for x in floors if recipe.LEAST_FLOOR <= x <= most])
-        chosen = marks(self.shape, False).alone
-        self.tied = bool(abs(chosen.mean() - plain.alone.mean()) < recipe.TIE)
+        folds, closed = self.folds, partial(self.closed.metric, form=self.form)
+        self.shape = choose_shape(self.shape, closed, folds, self.cohorts, not self.settings.floor)
         mild = replace(self.shape, negative_weight=recipe.MILDER * self.shape.negative_weight)
-        if self.tied and not improves(chosen, marks(mild, False).alone, recipe.CLEAR_EVIDENCE):
+        chosen = marks_alone(folds, (closed(self.shape, fold.out) for fold in folds))
+        self.tied = bool(abs(chosen.mean() - plain.alone.mean()) < recipe.TIE)
+        milder = (closed(mild, fold.out) for fold in folds)
+        if self.tied and not improves(chosen, marks_alone(folds, milder), recipe.CLEAR_EVIDENCE):
             self.shape = mild
-        self.metrics, self.marks = (
-            [self.metric(f.out) for f in self.folds],
-            marks(self.shape, False),
-        )
+        self.metrics = [self.metric(fold.out) for fold in folds]
+        self.marks = self._marks(self.metrics)
         self.report.held_out["closed form"] = float(self.marks.alone.mean())
-        judges = f"{len(hard)} folds of held-out identities" if hard[1:] else "the training rows"
+        judges = f"{len(folds)} folds of held-out identities" if folds[1:] else "the training rows"
         judges = "the validation" if self.survey.validation else judges
         self.report.notes += [f"Chosen on {judges}: {self.shape}.", *[_TIE_NOTE] * self.tied]
 
@@ -183,10 +148,10 @@ class Candidate:
         metric.report = replace(report, form=self.form, **vars(self.shape))
         return rehearse(finish(metric), self.task.rate, self.survey, self.metrics + others)
 
-    def _marks(self, metrics: Iterable[MCEKISS], folds: Sequence[Fold] | None = None) -> Marks:
+    def _marks(self, metrics: Iterable[MCEKISS]) -> Marks:
         """On as many folds as there are metrics."""
-        searches = list(map(Search.of, folds or self.folds, metrics, self.cohorts))
-        return Marks.of(searches, self.cohorts[0].weights)
+        searches = list(map(Search.of, self.folds, metrics, self.cohorts))
+        return Marks.of(searches, offset_weights(searches, self.cohorts[0].weights))
 
     def _trainer(self, metric: MCEKISS, out: Out) -> steps.EigenvectorTrainer:
         floors = self.closed.floors(self.shape)

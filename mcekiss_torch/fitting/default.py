@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..core.parts import Part
 from ..core.processes import on_first
+from ..core.tensors import cat
 from ..metric import MCEKISS, FitReport, Spectra
 from . import recipe
 from .baselines import PLAIN_FORMS, plain_metric
 from .candidate import Candidate
 from .folds import Survey
-from .marks import Marks, improves, marks_alone
+from .marks import Marks, improves
 from .offsets import Search
 from .pca import wide_reductions
 from .rehearsal import rehearse
@@ -52,20 +52,26 @@ def fit_default(task: Task, parts: Sequence[Part]) -> MCEKISS:
 
 def _judge_plain(plain: dict[str, MCEKISS], sample: Survey) -> tuple[str, Marks, dict[str, float]]:
     """The better plain distance, its marks, and each one's mAP among held-out identities."""
-    found: dict[str, list[Tensor]] = {name: [] for name in plain}
+    found: dict[str, list[Marks]] = {name: [] for name in plain}
     pooled = sample.validation or sample.pooled(recipe.POOLED_ROWS)
+    no_offsets = torch.zeros(len(recipe.START_OFFSETS))
+    # Raw rows are wide, so only one fold of them is held at a time.
     for fold in itertools.chain(sample.folds(), [pooled]):
         for name, metric in plain.items():
-            found[name].append(marks_alone([fold], [metric]))
-    cosine, euclidean = torch.cat(found["cosine"]), torch.cat(found["euclidean"])
+            found[name].append(Marks.of([Search.of(fold, metric, None)], no_offsets))
+    cosine, euclidean = (torch.cat([marks.alone for marks in own]) for own in found.values())
     # The length of a wide row is mostly noise, and of a narrow one mostly not.
     wide = sample.features.shape[1] >= recipe.WIDE_BLOCK
-    better = not improves(euclidean, cosine) if wide else improves(cosine, euclidean, errors=0)
-    rival = "cosine" if better else "euclidean"
-    # Raw rows are wide, so only one fold of them is held at a time.
-    each = [Marks.of([Search.of(fold, plain[rival], None)]) for fold in sample.folds()]
-    marks = Marks(*(torch.cat(column) for column in zip(*each, strict=True)))
-    return rival, marks, {name: float(torch.cat(own[:-1]).mean()) for name, own in found.items()}
+    better = (
+        improves(euclidean, cosine, recipe.SLIGHT_EVIDENCE)
+        if wide
+        else not improves(cosine, euclidean, 0)
+    )
+    rival, total = (
+        "euclidean" if better else "cosine",
+        {k: cat(own[:-1]) for k, own in found.items()},
+    )
+    return rival, total[rival], {name: float(own.alone.mean()) for name, own in total.items()}
 
 
 def _as_winner(plain: MCEKISS, name: str, candidate: Candidate) -> MCEKISS:

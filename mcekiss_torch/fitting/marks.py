@@ -9,7 +9,7 @@ from torch import Tensor
 from ..metric import MCEKISS
 from . import recipe
 from .folds import Fold
-from .offsets import Search, offset_weights
+from .offsets import Search
 
 
 class Marks(NamedTuple):
@@ -22,11 +22,7 @@ class Marks(NamedTuple):
     offset_weights: Tensor
 
     @classmethod
-    def of(cls, searches: Sequence[Search], start: Tensor | None = None) -> "Marks":
-        """`start` is a cohort's weights, to be fitted on these searches."""
-        weights = torch.zeros(len(recipe.START_OFFSETS))
-        if start is not None:
-            weights = offset_weights(searches, start)
+    def of(cls, searches: Sequence[Search], weights: Tensor) -> "Marks":
         alone, overall = [], []
         for search in searches:
             fold = search.fold

@@ -73,10 +73,13 @@ def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: T
         return torch.stack([second_moment(differences[k]) for k in (positive, ~positive)])
 
     with _fitting_mode(like.device):
-        report = fitted.fit(*_linked(x, positive)).report
+        rows, ids = _linked(x, positive)
         if settings.method in PAPER_METHODS:
+            fitted.fit(rows, torch.arange(len(rows)) % 2)  # Only its PCA is kept, which has no ids.
             fitted.spectra = paper_metric(covariances(0), (), settings, like.dtype).spectra
-        elif report.floor is not None:  # Otherwise a plain distance has won.
+        elif (
+            report := fitted.fit(rows, ids).report
+        ).floor is not None:  # Otherwise a plain distance has won.
             shape = Shape(report.floor, report.negative_weight, report.unit_length)
             closed = ClosedForms(covariances, fitted.reductions, like.dtype)
             fitted.spectra = finish(closed.metric(shape, None, fitted.form)).spectra

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.choice import Choices, fit_weights
 from ..core.precision import inner
+from ..evaluation.calibration import search_worth
 from ..metric import MCEKISS, Reduction
 from ..metric.cohort import Cohort, Offsets
 from . import recipe
@@ -102,8 +103,7 @@ def _choices(search: Search, start: Tensor) -> list[Choices]:
     scores = scores - scores.mean(1, keepdim=True)
     features = torch.cat([-scores[None], found.T[:, None].expand(-1, len(scores), -1)])
     features = features / scores.square().mean().sqrt().clamp_min(1e-30)
-    identity = fold.labels.classes[0][1].to(queries.device)[queries]
-    worth = 0.5 * (identity[:, None] == identity).sum(1).to(scores).rsqrt()
+    worth = search_worth(fold.labels.ids[queries.cpu()]).to(scores) / 2  # Each searches twice.
     offered, held, size = right | wrong, queries < fold.held, fold.held
     alone = Choices(features[:, held, :size], offered[held, :size], right[held, :size], worth[held])
     return [Choices(features, offered, right, worth), alone]

@@ -31,8 +31,8 @@ FOLDS, LEAST_FOLD_IDENTITIES, FOLD_ROWS, VALIDATION_ROWS = 5, 3, 1500, 3000
 LEAST_IDENTITIES = 3
 #: The share of an identity's cameras, groups or rows that stand for later photos in one fold.
 SPARED_SHARE = 0.25
-#: Steps and forms need a gain of so many standard errors; the smoothing's choices, the second.
-SOME_EVIDENCE, CLEAR_EVIDENCE, LEAST_GAIN = 1.0, 2.0, 1e-4
+#: Gains in standard errors: for Euclidean over cosine, for steps and forms, and for the shape.
+SLIGHT_EVIDENCE, SOME_EVIDENCE, CLEAR_EVIDENCE, LEAST_GAIN = 0.5, 1.0, 2.0, 1e-4
 #: The plain distances are also compared in one gallery of so many rows, since small folds are easy.
 POOLED_ROWS = 384
 #: If Σ₁'s unevenness is above this, of 1 for a sphere, a tie within so much mAP goes to the fit.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.embedding import Embedding
+from ..core.precision import full_precision
 
 #: The share of the cohort that counts as near a row, and the fewest rows that do.
 NEAR_SHARE, LEAST_NEAR = 0.05, 3
@@ -79,7 +80,8 @@ class Offsets(nn.Module):
         if z.offsets is None or not self.sketched.any():
             return z.vectors
         norms = z.norms().clamp_min(1e-30)
-        near = -_mean_of_nearest(-z.vectors @ self.vectors.to(norms).T)
+        with full_precision(norms.device):
+            near = -_mean_of_nearest(-z.vectors @ self.vectors.to(norms).T)
         root = ((norms - near).square() - norms * z.offsets).relu().sqrt()
         return z.vectors * ((near + root.copysign(norms - near)) / norms)[:, None]
 

@@ -17,14 +17,14 @@ from ..core.labels import Labels, as_text, check_length, is_junk
 from ..core.tensors import Matrix, as_matrix, check_finite
 from ..data.images import as_batch, digests
 from ..data.layouts import in_one_camera_folder, list_gallery
-from ..evaluation.verdicts import Judge, Uncalibrated
+from ..evaluation.verdicts import Judge
 from ..metric import MCEKISS
 from ..version1 import Thresholds
 from .answers import SearchResult
 from .entries import BLOCK, Entries, same_file
 from .extraction import on_device
 from .model import ReIDModel
-from .searching import answer, nearest_entries
+from .searching import answer, judge_of, nearest_entries
 
 
 class Gallery:
@@ -185,16 +185,12 @@ class Gallery:
 
     def judge(self) -> Judge:
         """What gives this gallery's verdicts."""
-        entries, calibration, apart = self._entries, self._calibration, self.cross_camera
-        trained = int(np.isin(entries.digests, self.model.train_digests).sum())
-        if isinstance(calibration, Thresholds):
-            if apart is None:
-                apart = None not in entries.paths and in_one_camera_folder(entries.row_of_path)
-            identities = int(entries.identities.max()) + 1
-            return calibration.threshold(identities, len(entries), trained, apart)
-        if calibration is not None and len(self.model.train_digests):
-            return calibration.for_gallery(trained / len(entries))
-        return calibration or Uncalibrated()
+        entries, known, apart = self._entries, self.model.train_digests, self.cross_camera
+        if apart is None and isinstance(self._calibration, Thresholds):
+            apart = None not in entries.paths and in_one_camera_folder(entries.row_of_path)
+        trained = int(np.isin(entries.digests, known).sum()) if len(known) else None
+        identities = int(entries.identities.max()) + 1
+        return judge_of(self._calibration, identities, len(entries), trained, bool(apart))
 
     def _enrol(
         self,

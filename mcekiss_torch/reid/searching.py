@@ -10,11 +10,27 @@ from ..core.embedding import row_blocks
 from ..core.precision import full_precision
 from ..evaluation.neighbors import TILE, largest, nearest, products
 from ..evaluation.shortlists import Shortlist, identity_distances
-from ..evaluation.verdicts import VERDICTS, Judge
+from ..evaluation.verdicts import VERDICTS, Calibration, Judge, Uncalibrated
+from ..version1 import Thresholds
 from .answers import Candidate, Match, SearchResult
 from .entries import Entries
 
 MOST_CANDIDATES = 10
+
+
+def judge_of(
+    calibration: Calibration | Thresholds | None,
+    identities: int,
+    images: int,
+    trained: int | None,
+    cross_camera: bool,
+) -> Judge:
+    """For a gallery of so many identities and images, so many of them trained on, if known."""
+    if isinstance(calibration, Thresholds):
+        return calibration.threshold(identities, images, trained or 0, cross_camera)
+    if calibration is None or trained is None:
+        return calibration or Uncalibrated()
+    return calibration.for_gallery(trained / images)
 
 
 def nearest_entries(entries: Entries, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
