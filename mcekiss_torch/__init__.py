@@ -17,7 +17,7 @@ _HOMES = {
         "load_images",
         "make_splits",
     ],
-    "descriptors": ["make_descriptor"],
+    "descriptors": ["Network", "make_descriptor"],
     "evaluation": ["Scores", "evaluate", "evaluate_features", "pair_threshold", "rerank"],
     "experiments": ["compare", "score", "train"],
     "metric": ["MCEKISS", "MCELoss"],
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .data import load_data as load_data
     from .data import load_images as load_images
     from .data import make_splits as make_splits
+    from .descriptors import Network as Network
     from .descriptors import make_descriptor as make_descriptor
     from .evaluation import Scores as Scores
     from .evaluation import evaluate as evaluate

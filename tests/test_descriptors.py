@@ -173,11 +173,11 @@ def test_unknown_names_are_refused(name):
 
 def test_own_module_runs_in_evaluation_mode_and_is_left_as_found(pixels):
     network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d((4, 1)))
-    descriptor = make_descriptor(["paper", network])
+    descriptor = make_descriptor(["paper", network], (128, 48))
     features = extract(pixels, descriptor, "cpu")
     assert network.training and not network[1].running_mean.any()
-    assert descriptor.parts[-1].blocks == ((19902, 19918),)
-    torch.testing.assert_close(features[:, 19902:], network.eval()(pixels / 255).flatten(1))
+    assert descriptor.parts[-1].blocks == ((descriptor.width - 16, descriptor.width),)
+    torch.testing.assert_close(features[:, -16:], network.eval()(pixels / 255).flatten(1))
 
 
 def test_timm_backbone_gives_stripes_of_middle_stages(pixels, monkeypatch):
@@ -188,5 +188,5 @@ def test_timm_backbone_gives_stripes_of_middle_stages(pixels, monkeypatch):
     descriptor = make_descriptor("timm:resnet18")
     features = descriptor(pixels)
     assert torch.equal(state, torch.get_rng_state())
-    assert features.shape == (6, 8 * (64 + 128 + 256)) and len(descriptor.parts) == 4
+    assert features.shape == (6, 8 * (64 + 128 + 256) + 512) and len(descriptor.parts) == 7
     torch.testing.assert_close(descriptor.train()(pixels[:1])[0], features[0], atol=1e-3, rtol=0)

@@ -159,7 +159,7 @@ def test_scoring_from_features_equals_scoring_the_matrix(reranked, block_rows):
 @pytest.mark.parametrize(("queries", "size", "k"), [(1, 5, 9), (3, 4001, 10), (300, 40001, 21)])
 def test_nearest_neighbours_are_exact(queries, size, k):
     x = torch.randn(queries + size, 4, generator=torch.Generator().manual_seed(0)).double()
-    values, index = nearest(x[:queries], x[queries:], k)
+    values, index = nearest(x[:queries], x[queries:].tensor_split(2), k)
     expected = (x[:queries] @ x[queries:].T).topk(min(k, size))
     assert_close((values, index), tuple(expected))
 

@@ -225,6 +225,14 @@ def test_fit_pairs(width):
         MCEKISS().fit_pairs(first, second, [True] * 120)
 
 
+def test_kiss_fits_pairs_that_link_every_row():
+    x, _, _ = people(10, 4)
+    first, second = torch.cat([x[:-1], x[:20]]), torch.cat([x[1:], x[20:]])
+    assert (
+        MCEKISS(method="kiss").fit_pairs(first, second, torch.arange(59) < 39)(x).isfinite().all()
+    )
+
+
 def test_fit_pairs_takes_the_covariances_of_the_listed_pairs():
     x, _, _ = people(60, 2, dtype=torch.float64)
     first, second = torch.cat([x[::2], x[:40:2]]), torch.cat([x[1::2], x[41:81:2]])

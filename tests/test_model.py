@@ -26,6 +26,7 @@ from mcekiss_torch import (
     train,
 )
 from mcekiss_torch.descriptors.paper import PaperDescriptor
+from mcekiss_torch.evaluation.doubts import Doubts
 from mcekiss_torch.reid import storage
 
 from .conftest import people, write_folders
@@ -233,6 +234,14 @@ def test_training_lists_wrong_labels_and_duplicates(train_ids):
         "201",
     }
     assert set(review.duplicates[0].captions[:2]) == {"0", "99"} and review.checked == 240
+
+
+def test_a_photos_own_burst_vouches_for_it():
+    """Rows 0 and 1 resemble only each other, and row 2 nobody of its own."""
+    ids, groups = torch.tensor([0, 0, 0, 0, 1, 2, 3]), torch.tensor([0, 0, 1, 2, 3, 4, 5])
+    distances = torch.tensor([[0, 1, 9, 9, 7, 9, 11.0]] * 2 + [[9, 9, 0, 9, 7, 9, 11]])
+    distances[1, :2] = torch.tensor([1, 0])
+    assert [d.row for d in Doubts.of(distances, ids, groups, torch.arange(7)).labels] == [2]
 
 
 def test_the_estimate_covers_what_the_saved_model_delivers_and_names_its_scope():

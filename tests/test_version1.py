@@ -7,6 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, Gallery, MCELoss, ReIDModel, load_data, make_descriptor
+from mcekiss_torch.descriptors.version1 import TimmDescriptor
+from mcekiss_torch.version1 import Thresholds
 
 from .version1.make import BACKBONE, DESCRIPTORS, HERE, STRIDE, own_module
 
@@ -21,7 +23,7 @@ def assert_same_distances(found, expected):
 
 def need_backbone():
     try:
-        return make_descriptor(BACKBONE)
+        return TimmDescriptor(BACKBONE)
     except (OSError, ValueError, ImportError) as error:
         pytest.skip(f"the backbone's weights cannot be had: {error}")
 
@@ -78,6 +80,18 @@ def test_state_dicts_alone_and_inside_a_checkpoint():
         assert_same_distances(metric(x), EXPECTED[f"checkpoint.{name}"])
     MCELoss(checkpoint["fresh"])(x, torch.arange(12) // 2).backward()
     assert all(parameter.grad.any() for parameter in held_by_an_optimiser)
+
+
+def test_the_threshold_is_looser_only_across_cameras():
+    model = ReIDModel.load(HERE / "paper.safetensors", device="cpu")
+    fields = vars(model.metric.calibration) | {"cross_camera": None}
+    looser = {kind: [x + 1 for x in table] for kind, table in fields["tables"].items()}
+    model.metric.calibration = Thresholds(**fields | {"cross_camera": fields | {"tables": looser}})
+    found = {
+        cross: Gallery(model, cross_camera=cross).add(EXPECTED["pixels"]).judge().value
+        for cross in (None, True, False)
+    }
+    assert found[None] == found[False] == pytest.approx(found[True] - 1)
 
 
 def test_a_feature_file():

@@ -40,14 +40,18 @@ def table(query: str, result: SearchResult) -> str:
 
 
 def spreadsheet(queries: Sequence[str], results: Sequence[SearchResult]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(COLUMNS)
+    rows: list[Sequence[str]] = [COLUMNS]
     for query, result in zip(queries, results, strict=True):
         best, *others = result.candidates
         probability = "" if best.probability is None else f"{best.probability:.3f}"
         cells = query, result.verdict, best.id, probability, others[0].id if others else ""
-        writer.writerow(_as_text(cell) for cell in (*cells, best.match.path or ""))
+        rows.append((*cells, best.match.path or ""))
+    return csv_bytes(rows)
+
+
+def csv_bytes(rows: Sequence[Sequence[str]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, row) for row in rows)
     # Excel reads other letters than ASCII's as UTF-8 only after a byte order mark.
     content = text.getvalue()
     return content.encode("ascii" if content.isascii() else "utf-8-sig", "backslashreplace")

@@ -19,9 +19,10 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="mcekiss", description="Re-identification with the MCE-KISS metric.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
+    def command(name: str, text: str, device: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
-        sub.add_argument("--device", help="cpu, cuda or cuda:N (default: the best present)")
+        if device:
+            sub.add_argument("--device", help="cpu, cuda or cuda:N (default: the best present)")
         sub.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
         return sub
 
@@ -81,6 +82,15 @@ def make_parser() -> argparse.ArgumentParser:
         "--save-gallery", metavar="FILE", help="save the gallery, to search it again"
     )
 
+    group = command("group", "sort photos into individuals")
+    group.add_argument("photos", metavar="FOLDER", help="a folder or a CSV of images")
+    group.add_argument("--model", required=True, metavar="FILE")
+    group.add_argument("--csv", required=True, metavar="FILE", help="the path,id table to write")
+
+    export = command("export", "write one ONNX file from images to vectors", device=False)
+    export.add_argument("--model", required=True, metavar="FILE")
+    export.add_argument("--out", required=True, metavar="FILE", help="the .onnx to write")
+
     text = "remove individuals or photos from a saved gallery"
     remove = commands.add_parser("remove", help=text, description=f"{text.capitalize()}.")
     remove.add_argument("--gallery", required=True, metavar="FILE", help="it is changed in place")
@@ -103,11 +113,14 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--features",
         metavar="LIST",
-        help=f"from paper,paper-joint,lomo,gog,gog-fast,timm:NAME,default "
+        help=f"from paper,paper-joint,lomo,gog,gog-fast,timm:NAME,FILE.onnx,default "
         f"(default: {DEFAULT_FEATURES})",
     )
     group.add_argument(
-        "--size", type=_size, metavar="HxW", help="the working size (default: 128x48)"
+        "--size",
+        type=_size,
+        metavar="HxW",
+        help="for features that have no size of their own (default: 128x48)",
     )
 
 
@@ -125,6 +138,7 @@ def _add_experiment(parser: argparse.ArgumentParser) -> None:
     )
     add("--splits", metavar="FILE", help='a JSON list of {"train": [ids], "test": [ids]}')
     add("--gallery", choices=GALLERY_RULES, help="default: camera with two cameras, else random")
+    add("--unlabelled", action="store_true", help="fit without ids; any are for scoring only")
     add("--rerank", action="store_true", help="k-reciprocal re-ranking")
     add(
         "--ap",
@@ -140,6 +154,7 @@ def _add_experiment(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_whole, help="default: 0")
     add = parser.add_argument_group("metric").add_argument
     add("--form", choices=("auto", *FORMS), help="default: auto")
+    add("--dims", type=int, metavar="N", help="the most numbers in a vector")
     add("--pca", type=int, metavar="N", help="dimensions per part (kiss and mce-paper: 40)")
     add("--steps", type=int, metavar="N", help="gradient steps (mce: at most; mce-paper: 50)")
     add(

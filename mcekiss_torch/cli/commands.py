@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,23 @@ from .. import experiments
 from ..core.devices import pick_device
 from ..core.embedding import row_blocks
 from ..core.names import MODEL_FILE, RESULT_FILES
-from ..core.pixels import DEFAULT_SIZE
 from ..core.processes import on_first, place, process_group
 from ..core.progress import show_progress, track
 from ..data import ReIDData, demo_data, load_data, write_npz
 from ..descriptors import make_descriptor
+from ..descriptors.saved import networks_of
 from ..experiments.paper import beside_published, reproduce
 from ..experiments.results import Results
 from ..reid.model import ReIDModel
 from ..reid.source import Source
 from .destinations import check_destinations
+from .export import export
+from .group import group
 from .remove import remove
 from .search import search
 
 Options = dict[str, Any]
+ON_MODELS: dict[str, Callable[..., None]] = {c.__name__: c for c in (search, remove, group, export)}
 #: `extract` holds so many numbers at a time.
 EXTRACTED_AT_ONCE = 1 << 26
 
@@ -42,9 +45,9 @@ def run(options: Options) -> None:
     warnings.simplefilter("ignore", DecompressionBombWarning)
     name = options.pop("command")
     try:
-        if name in ("search", "remove"):
+        if name in ON_MODELS:
             with show_progress():
-                return search(**options) if name == "search" else remove(**options)
+                return ON_MODELS[name](**options)
         with _process_group(options), show_progress(place()[0] == 0):
             commands = {
                 "train": _train,
@@ -97,9 +100,9 @@ def _extract(options: Options) -> None:
     if data.features is not None:
         raise ValueError(f"{data.source} already holds features")
     _say(data.summary())
-    descriptor = make_descriptor(
-        options.get("features", "default"), options.get("size", DEFAULT_SIZE)
-    )
+    descriptor = make_descriptor(options.get("features", "default"), options.get("size"))
+    for network in networks_of(descriptor):
+        _say(network.summary())
     rows = np.arange(len(data))
     source = Source(
         data, descriptor, rows, pick_device(options.get("device")), "distributed" in options
@@ -114,7 +117,9 @@ def _extract(options: Options) -> None:
 
 
 def _data(options: Options) -> ReIDData:
-    return load_data(options.pop("data")) if "data" in options else demo_data()
+    if "data" not in options:
+        return demo_data()
+    return load_data(options.pop("data"), unlabelled="unlabelled" in options)
 
 
 def _prepare(options: Options, *more_files: str) -> tuple[ReIDData, Iterable[Path], bool]:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ..core.files import write_files
 from ..core.labels import name_some
-from ..core.names import MODEL_FILE
 from ..data.images import SUFFIXES
 from ..data.layouts import list_gallery
 from ..evaluation.verdicts import VERDICTS
@@ -47,9 +46,10 @@ def search(
     # Saving over the gallery that was loaded extends it, and loses nothing.
     extending = bool(saved and save_gallery and same_file(str(saved), save_gallery))
     outputs = [path for path in (picture, csv, None if extending else save_gallery) if path]
-    _check_apart(outputs, [model, str(Path(model, MODEL_FILE)), *gallery, *queries])
-    check_destinations(map(Path, outputs), overwrite)
-    files = [file for query in queries for file in (list_gallery(Path(query)) or [[query]])[0]]
+    check_destinations(map(Path, outputs), overwrite, [model, *gallery, *queries])
+    files = [
+        file for query in queries for file in (list_gallery(Path(query), True) or [[query]])[0]
+    ]
     if absent := [file for file in files if not Path(file).exists()]:
         raise FileNotFoundError(f"cannot read the query {name_some(absent)}: it does not exist")
     names = [", ".join(queries)] if same_person and queries else files
@@ -87,12 +87,6 @@ def search(
         print("\n\n".join(map(answers.table, names, results)))
     if results[0].caveat:
         print(f"\n{results[0].caveat}")
-
-
-def _check_apart(outputs: Sequence[str], inputs: Sequence[str]) -> None:
-    for i, output in enumerate(outputs):
-        if any(same_file(output, other) for other in (*inputs, *outputs[:i])):
-            raise ValueError(f"{output} is also this command's input or other output: name another")
 
 
 def _sort_sources(paths: Sequence[Path]) -> tuple[Path | None, list[Path]]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,32 +17,52 @@ class Embedding:
     """Rows z (N, R) under δ(q, g) = Σ_r weights_r (q_r − g_r)². No weights means Euclidean.
 
     A row's entry in `offsets` (N,) is taken off the distances to it when it is in a gallery.
+    Its entry in `rest` (N,) is δ(z, 0) in columns that were dropped, which no two rows share.
     """
 
     vectors: Tensor
     weights: Tensor | None = None
     offsets: Tensor | None = None
+    rest: Tensor | None = None
 
     @classmethod
     def unpack(cls, packed: Tensor, like: "Embedding") -> "Embedding":
         """The inverse of `packed`, for rows of the same metric as `like`."""
-        if like.offsets is None:
-            return replace(like, vectors=packed)
-        return cls(packed[:, :-1], like.weights, packed[:, -1])
+        width = like.vectors.shape[1]
+        return cls(packed[:, :width], like.weights, *packed[:, width:].T)
 
     def packed(self) -> Tensor:
         """All that belongs to a row, as one matrix whose batches can be joined."""
-        return self.vectors if self.offsets is None else join([self.vectors, self.offsets[:, None]])
+        return join(
+            [self.vectors, *(x[:, None] for x in (self.offsets, self.rest) if x is not None)]
+        )
+
+    def only(self, columns: Tensor) -> "Embedding":
+        """These columns alone, with weights of ±1 so that their sizes say what they matter."""
+        kept = Embedding(self.vectors[:, columns])
+        if (weights := self.weights) is not None:
+            kept = Embedding(kept.vectors * weights[columns].abs().sqrt(), weights[columns].sign())
+        return replace(kept, offsets=self.offsets, rest=self.norms() - kept.norms())
 
     def __len__(self) -> int:
         return len(self.vectors)
 
     def __getitem__(self, rows: slice | Tensor) -> "Embedding":
-        offsets = None if self.offsets is None else self.offsets[rows]
-        return Embedding(self.vectors[rows], self.weights, offsets)
+        others = (None if x is None else x[rows] for x in (self.offsets, self.rest))
+        return Embedding(self.vectors[rows], self.weights, *others)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.weights is not None:
+            raise ValueError(
+                "an indefinite metric's vectors mean nothing without their weights: fit with "
+                'form="cosine" (--form cosine) for plain unit vectors'
+            )
+        return np.array(self.vectors.detach().cpu().numpy(), dtype)
 
     def to(self, device: torch.device) -> "Embedding":
-        others = (None if x is None else x.to(device) for x in (self.weights, self.offsets))
+        others = (
+            None if x is None else x.to(device) for x in (self.weights, self.offsets, self.rest)
+        )
         return Embedding(self.vectors.to(device), *others)
 
     def weighted(self) -> Tensor:
@@ -50,14 +71,16 @@ class Embedding:
     def norms(self) -> Tensor:
         """δ(z, 0): (N,)."""
         if self.weights is None:
-            return torch.linalg.vector_norm(self.vectors, dim=1).square()
-        return (self.weighted() * self.vectors).sum(1)
+            norms = torch.linalg.vector_norm(self.vectors, dim=1).square()
+        else:
+            norms = (self.weighted() * self.vectors).sum(1)
+        return norms if self.rest is None else norms + self.rest
 
     def distances(self, gallery: "Embedding", gallery_norms: Tensor | None = None) -> Tensor:
         """δ of every row to every gallery row, less that row's offset: (Q, G), differentiable."""
         with full_precision(self.vectors.device):
             products = inner(self.weighted(), gallery.vectors)
-        own = products.diagonal() if gallery is self else self.norms()
+        own = products.diagonal() if gallery is self and self.rest is None else self.norms()
         if gallery_norms is None:
             gallery_norms = own if gallery is self else gallery.norms()
         result = torch.add(gallery_norms, products, alpha=-2)
@@ -67,7 +90,8 @@ class Embedding:
 
     def paired(self, other: "Embedding") -> Tensor:
         """δ of row i to the other's row i: (N,)."""
-        return replace(self, vectors=self.vectors - other.vectors).norms()
+        rest = None if self.rest is None or other.rest is None else self.rest + other.rest
+        return replace(self, vectors=self.vectors - other.vectors, rest=rest).norms()
 
     def query_vectors(self) -> Tensor:
         """[2Mq, −1]. Its inner product with a gallery vector is δ(q, 0) less the distance."""

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 Span = tuple[int, int]
+#: The ending of the name of a part that holds a network's own output.
+OWN_OUTPUT = " output"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ def consecutive(widths: Iterable[int]) -> tuple[Span, ...]:
 def whole(width: int) -> tuple[Part, ...]:
     """All the columns as one part."""
     return (Part("all", ((0, width),)),)
+
+
+def plain_blocks(parts: Sequence[Part] | None, width: int) -> tuple[Span, ...]:
+    """What is compared without a fit: the networks' own outputs if there are any, else all."""
+    own = [part for part in parts or () if part.name.endswith(OWN_OUTPUT)]
+    return outer_blocks(own or whole(width))
 
 
 def as_parts(parts: Iterable[Any]) -> tuple[Part, ...]:

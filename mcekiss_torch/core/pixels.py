@@ -1,11 +1,33 @@
 """The one way that an image tensor becomes 8-bit pixels of the working size."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Size = tuple[int, int]
 DEFAULT_SIZE: Size = (128, 48)
+#: The same images at several sizes, each resized from the original: uint8 (B, 3, *size).
+Views = dict[Size, Tensor]
+
+
+def channels_first(images: Tensor | np.ndarray) -> Tensor:
+    """One image or a batch as a tensor (..., 3, H, W), also from OpenCV's (..., H, W, 3)."""
+    is_array = not isinstance(images, Tensor)
+    x = (
+        images
+        if isinstance(images, Tensor)
+        else torch.from_numpy(np.require(images, None, ["C", "W"]))
+    )
+    last = x.ndim > 2 and x.shape[-1] == 3 and (is_array or x.shape[-3] != 3)
+    return x.movedim(-1, -3) if last else x
+
+
+def to_views(images: Tensor | np.ndarray, sizes: Sequence[Size]) -> Views:
+    x = channels_first(images)
+    return {size: to_pixels(x, size) for size in sizes}
 
 
 def to_pixels(images: Tensor, size: Size) -> Tensor:

@@ -35,6 +35,8 @@ class ReIDData:
     #: Ids of the images that show nobody in particular: negatives in a gallery, and nothing else.
     distractor_id: str | None = None
     passed_over: list[str] = field(default_factory=list)
+    #: Whether all the ids may be blank.
+    unlabelled: bool = False
 
     def __post_init__(self) -> None:
         self.ids = as_text(self.ids)
@@ -49,8 +51,9 @@ class ReIDData:
         if self.paths is None and self.pixels is None and self.features is None:
             raise ValueError("expected paths, pixels or features beside the ids")
         self.junk = is_junk(self.ids)
-        if self.junk.all():
-            raise ValueError(f"{self.source} has no image with an id")
+        if self.junk.all() and not self.unlabelled:
+            raise ValueError(f"{self.source} has no image with an id; --unlabelled needs none")
+        self.junk &= not self.junk.all()
         self.cameras = self._complete("camera", self.cameras)
         roles = self._complete("split", self.roles)
         self.roles = None if roles is None else np.char.lower(roles)
@@ -65,7 +68,8 @@ class ReIDData:
     @property
     def people(self) -> np.ndarray:
         """Which rows show an identity: (N,) booleans."""
-        return np.asarray(~self.junk & (self.ids != self.distractor_id))
+        named = ~is_junk(self.ids) if self.unlabelled else ~self.junk
+        return np.asarray(named & (self.ids != self.distractor_id))
 
     @property
     def views(self) -> np.ndarray | None:
@@ -97,13 +101,13 @@ class ReIDData:
             "cameras": 0 if self.cameras is None else len(np.unique(self.cameras[~self.junk])),
             "groups": 0 if self.groups is None else len(np.unique(self.units()[self.people])),
             "junk": int(self.junk.sum()),
-            "distractors": int((~self.junk & ~self.people).sum()),
+            "distractors": int((self.ids == self.distractor_id).sum()),
             "passed_over": len(self.passed_over),
         }
 
     def summary(self) -> str:
         n = self.counts()
-        found = [f"{n[key]:,} {key}" for key in ("identities", "images")]
+        found = [f"{n[key]:,} {key}" for key in ("identities", "images") if n[key]]
         found += [f"{n[key]:,} {key}" for key in ("cameras", "groups") if n[key] > 1]
         lines = [f"{self.source} ({self.layout}): {', '.join(found)}"]
         if self.views is None:

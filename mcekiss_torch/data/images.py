@@ -14,9 +14,9 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..core.devices import CPU
-from ..core.pixels import DEFAULT_SIZE, Size, to_pixels
+from ..core.pixels import DEFAULT_SIZE, Size, Views, channels_first, to_pixels, to_views
 
-#: A path, a PIL image, or a tensor or array (3, H, W), uint8 or float in [0, 1].
+#: A path, a PIL image, or a tensor or array (3, H, W) or (H, W, 3), uint8 or float in [0, 1].
 ImageLike = str | os.PathLike[str] | Image.Image | Tensor | np.ndarray
 
 SUFFIXES = frozenset(
@@ -43,26 +43,46 @@ def load_images(images: Any, size: Size = DEFAULT_SIZE) -> Tensor:
     items = as_batch(images)
     pixels = torch.empty((len(items), 3, *size), dtype=torch.uint8, device=CPU)
     start = 0
-    for batch in stream_images(items, size):
-        pixels[start : start + len(batch)] = batch
-        start += len(batch)
+    for views in stream_images(items, [size]):
+        pixels[start : start + len(views[size])] = views[size]
+        start += len(views[size])
     return pixels
 
 
-def stream_images(images: Sequence[ImageLike], size: Size, batch: int = 256) -> Iterator[Tensor]:
-    """Yield uint8 batches (B, 3, *size), while threads decode the next ones.
+def crops(frame: ImageLike, boxes: Any) -> list[Tensor]:
+    """The parts of one image in boxes (N, 4) of x1, y1, x2, y2, in pixels, cut off at its edges."""
+    corners = np.asarray(boxes.detach().cpu() if isinstance(boxes, Tensor) else boxes, float)
+    if corners.size and (corners.ndim > 2 or corners.shape[-1:] != (4,)):
+        raise ValueError(f"expected boxes of shape (N, 4), as x1, y1, x2, y2, got {corners.shape}")
+    whole, found = _decode(frame), []
+    height, width = whole.shape[-2:]
+    for number, box in enumerate(corners.reshape(-1, 4)):
+        x1, y1, x2, y2 = box.round().clip(0, [width, height] * 2)
+        if not (x1 < x2 and y1 < y2):
+            raise ValueError(
+                f"box {number}, {box.tolist()}, has no area in a frame {width} wide and {height} "
+                "high: expected x1, y1, x2, y2 in pixels"
+            )
+        found.append(whole[..., int(y1) : int(y2), int(x1) : int(x2)])
+    return found
+
+
+def stream_images(
+    images: Sequence[ImageLike], sizes: Sequence[Size], batch: int = 256
+) -> Iterator[Views]:
+    """Yield batches at each size, while threads decode the next ones.
 
     After the first unreadable image nothing more is yielded, and the rest are only checked.
     """
     if isinstance(images, Tensor | np.ndarray):
         for start in range(0, len(images), batch):
-            yield to_pixels(torch.as_tensor(images[start : start + batch]), size)
+            yield to_views(images[start : start + batch], sizes)
         return
     problems: list[str] = []
-    for pieces in _decoded(images, size, batch):
+    for pieces in _decoded(images, sizes, batch):
         problems += [problem for _, found in pieces for problem in found]
         if not problems:
-            yield torch.cat([piece for piece, _ in pieces])
+            yield {size: torch.cat([views[size] for views, _ in pieces]) for size in sizes}
     if problems:
         raise ValueError(f"cannot read {len(problems)} image(s): {'; '.join(problems)}")
 
@@ -73,10 +93,12 @@ def digests(rows: Tensor) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.sha256(row).digest()[:8] for row in data), "<i8").copy()
 
 
-Piece = tuple[Tensor, list[str]]
+Piece = tuple[Views, list[str]]
 
 
-def _decoded(images: Sequence[ImageLike], size: Size, batch: int) -> Iterator[list[Piece]]:
+def _decoded(
+    images: Sequence[ImageLike], sizes: Sequence[Size], batch: int
+) -> Iterator[list[Piece]]:
     threads = min(torch.get_num_threads(), 8)
     step = -(-min(batch, max(len(images), 1)) // threads)
     pending: deque[list[Future[Piece]]] = deque()
@@ -85,7 +107,7 @@ def _decoded(images: Sequence[ImageLike], size: Size, batch: int) -> Iterator[li
         for start in range(0, len(images), batch):
             chunk = images[start : start + batch]
             shares = [chunk[i : i + step] for i in range(0, len(chunk), step)]
-            pending.append([pool.submit(_decode_all, share, size) for share in shares])
+            pending.append([pool.submit(_decode_all, share, sizes) for share in shares])
             if len(pending) > 1:
                 yield [future.result() for future in pending.popleft()]
         for futures in pending:
@@ -94,20 +116,24 @@ def _decoded(images: Sequence[ImageLike], size: Size, batch: int) -> Iterator[li
         pool.shutdown(cancel_futures=True)
 
 
-def _decode_all(images: Sequence[ImageLike], size: Size) -> Piece:
-    pixels = torch.empty((len(images), 3, *size), dtype=torch.uint8, device=CPU)
+def _decode_all(images: Sequence[ImageLike], sizes: Sequence[Size]) -> Piece:
+    views = {s: torch.empty((len(images), 3, *s), dtype=torch.uint8, device=CPU) for s in sizes}
     problems = []
     for i, image in enumerate(images):
-        if isinstance(image, Tensor | np.ndarray):
-            pixels[i] = to_pixels(torch.as_tensor(image)[None], size)[0]
-            continue
         try:
-            rgb = _to_rgb(image) if isinstance(image, Image.Image) else _read(image)
+            original = _decode(image)
         except _DECODING_ERRORS as error:
             problems.append(f"{image} ({_cause(error)})")
         else:
-            pixels[i] = to_pixels(torch.from_numpy(rgb).permute(2, 0, 1)[None], size)[0]
-    return pixels, problems
+            for size, pixels in views.items():
+                pixels[i] = to_pixels(original[None], size)[0]
+    return views, problems
+
+
+def _decode(image: ImageLike) -> Tensor:
+    if not isinstance(image, Tensor | np.ndarray):
+        image = _to_rgb(image) if isinstance(image, Image.Image) else _read(image)
+    return channels_first(image)
 
 
 def _read(path: str | os.PathLike[str]) -> np.ndarray:

@@ -32,11 +32,16 @@ _NOT_AN_IDENTITY = re.compile(
 )
 
 
-def load_data(path: PathLike) -> ReIDData:
-    """Read a data set folder, a folder per identity, a CSV, an .npz or a .mat, but no image."""
+def load_data(path: PathLike, *, unlabelled: bool = False) -> ReIDData:
+    """Read a data set folder, a folder per identity, a CSV, an .npz or a .mat, but no image.
+
+    With `unlabelled`, a flat folder or a CSV without ids will do.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
-        return _read_folder(path)
+        return _read_folder(path, unlabelled)
+    if unlabelled and path.suffix.lower() in (".csv", ".tsv") and path.exists():
+        return read_csv(path, unlabelled=True)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     readers = {".csv": read_csv, ".tsv": read_csv, ".npz": read_npz, ".mat": read_mat}
@@ -45,13 +50,14 @@ def load_data(path: PathLike) -> ReIDData:
     return readers[path.suffix.lower()](path)
 
 
-def list_gallery(path: Path) -> tuple[list[str], list[str]] | None:
+def list_gallery(path: Path, unlabelled: bool = False) -> tuple[list[str], list[str]] | None:
     """The images and ids in a folder or a CSV; None for any other path. A blank id names nobody.
 
     An image's id is the subfolder that holds it, unless that is named like a split or a camera.
+    With `unlabelled`, a CSV needs no ids.
     """
     if path.suffix.lower() in (".csv", ".tsv") and not path.is_dir():
-        data = read_csv(path)
+        data = read_csv(path, unlabelled)
         assert data.paths is not None
         return data.paths.tolist(), data.ids.tolist()
     if not path.is_dir():
@@ -99,7 +105,7 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def _read_folder(root: Path) -> ReIDData:
+def _read_folder(root: Path, unlabelled: bool) -> ReIDData:
     folders = {p.name for p in root.iterdir() if p.is_dir() and not _hidden(p.name)}
     if set(_MARKET) <= folders:
         return _read_named(root, _MARKET, r"(-1|\d{4})_c(\d)s\d+_", "Market-1501")
@@ -108,7 +114,9 @@ def _read_folder(root: Path) -> ReIDData:
     if len(folders) == 1 and not any(p.suffix.lower() in SUFFIXES for p in root.iterdir()):
         (only,) = folders
         if only.lower().startswith(("viper", "market")):
-            return _read_folder(root / only)
+            return _read_folder(root / only, unlabelled)
+    if unlabelled and (data := _read_without_ids(root)):
+        return data
     suspects = sorted(name for name in folders if _NOT_AN_IDENTITY.fullmatch(name))
     if suspects:
         raise ValueError(
@@ -116,6 +124,31 @@ def _read_folder(root: Path) -> ReIDData:
             f"known layout. {LAYOUTS}"
         )
     return _read_identity_folders(root)
+
+
+def _read_without_ids(root: Path) -> ReIDData | None:
+    """Images that lie loose, or in a folder per camera with any tracks as its subfolders."""
+    images, others = find_images(root)
+    places = [path.relative_to(root).parts[:-1] for path in images]
+    cameras = groups = None
+    if all(place and re.fullmatch(_CAMERA, place[0].lower()) for place in places):
+        cameras = np.array([place[0] for place in places])
+        groups = np.array(["/".join(place) * (len(place) > 1) for place in places])
+    elif all(places) and len({place[0] for place in places}) > 1:
+        return None
+    if not images:
+        return None
+    ids, paths = np.full(len(images), ""), np.array(list(map(str, images)))
+    return ReIDData(
+        ids,
+        paths,
+        cameras,
+        groups,
+        source=str(root),
+        layout="no ids",
+        passed_over=others,
+        unlabelled=True,
+    )
 
 
 def _read_named(root: Path, folders: dict[str, str], pattern: str, layout: str) -> ReIDData:
@@ -158,7 +191,10 @@ def _read_identity_folders(root: Path) -> ReIDData:
     ]
     rows = [(str(path), parts[0], "/".join(parts[1:-1])) for path, parts in placed if parts[1:]]
     if len({identity for _, identity, _ in rows}) < 2:
-        raise ValueError(f"{root} does not hold folders of images for two identities. {LAYOUTS}")
+        raise ValueError(
+            f"{root} does not hold folders of images for two identities; --unlabelled needs none. "
+            + LAYOUTS
+        )
     paths, ids, groups = np.array(rows).T
     return ReIDData(
         ids,

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 import unicodedata
 from pathlib import Path
@@ -14,10 +15,13 @@ from .dataset import ReIDData
 COLUMNS = ("path", "id", "camera", "split", "group")
 
 
-def read_csv(path: Path) -> ReIDData:
-    """Columns `path` and `id`, and optionally `camera`, `split` and `group`. Cells stay text."""
+def read_csv(path: Path, unlabelled: bool = False) -> ReIDData:
+    """Columns `path` and `id`, and optionally `camera`, `split` and `group`. Cells stay text.
+
+    With `unlabelled`, `id` is optional too.
+    """
     try:
-        header, rows = _table(path.read_text(encoding="utf-8-sig"), path)
+        header, rows = _table(path.read_text(encoding="utf-8-sig"), path, unlabelled)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from error
     except csv.Error as error:
@@ -31,7 +35,7 @@ def read_csv(path: Path) -> ReIDData:
     for line, cells in rows:
         if any(cells[len(header) :]):
             raise ValueError(f"{path}, line {line}: more cells than the header has columns")
-        if len(cells) <= header.index("id"):
+        if "id" in header and len(cells) <= header.index("id"):
             raise ValueError(f"{path}, line {line}: no id cell in {cells}")
         cells += [""] * (used + 1 - len(cells))
         if not cells[header.index("path")]:
@@ -48,7 +52,7 @@ def read_csv(path: Path) -> ReIDData:
             f"folder): {name_some(missing)}"
         )
     return ReIDData(
-        table["id"],
+        table.get("id", np.full(len(rows), "")),
         np.array([str(file) for file in files]),
         table.get("camera"),
         table.get("group"),
@@ -56,6 +60,7 @@ def read_csv(path: Path) -> ReIDData:
         source=str(path),
         layout="CSV",
         passed_over=[f"column {name!r}" for name in header if name and name not in COLUMNS],
+        unlabelled=unlabelled,
     )
 
 
@@ -71,14 +76,17 @@ def _check_spellings(labels: np.ndarray, what: str) -> None:
             )
 
 
-def _table(text: str, path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+def _table(
+    text: str, path: Path, unlabelled: bool
+) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header and the numbered rows below it. The separator is the one that yields a header."""
-    for delimiter in ",;\t|":
+    wanted = [{"path", "id"}, {"path"}] if unlabelled else [{"path", "id"}]
+    for needed, delimiter in itertools.product(wanted, ",;\t|"):
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         for i, (_, cells) in enumerate(rows):
             header = [cell.lower() for cell in cells]
-            if "path" in header and "id" in header:
+            if needed <= set(header):
                 return header, [row for row in rows[i + 1 :] if any(row[1]) and row[1] != cells]
     first = text.strip().partition("\n")[0][:80]
     raise ValueError(

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.parts import Part, consecutive
-from ..core.pixels import DEFAULT_SIZE, Size, to_pixels
+from ..core.pixels import DEFAULT_SIZE, Size, Views, to_views
 from ..core.precision import full_precision
-
-MIN_SIDE, MAX_SIDE = 32, 512
 
 
 class Descriptor(nn.Module):
@@ -23,15 +21,17 @@ class Descriptor(nn.Module):
     parts: tuple[Part, ...]
     #: Images of 128 x 48 to describe at once: few on a CPU, so that the work stays in its cache.
     cpu_batch, gpu_batch = 32, 1024
+    #: The shortest and the longest side of its size.
+    sides = (32, 512)
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__()
-        if len(size) != 2 or not all(MIN_SIDE <= side <= MAX_SIDE for side in size):
-            raise ValueError(
-                f"expected a size (height, width) with sides from {MIN_SIDE} to {MAX_SIDE}, "
-                f"got {tuple(size)}"
-            )
-        self.size: Size = (int(size[0]), int(size[1]))
+        self.size = checked_size(size, self.sides)
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Every size at which it sees an image. The first is `size`."""
+        return list(dict.fromkeys([self.size, *(leaf.size for leaf in self.leaves())]))
 
     @property
     def width(self) -> int:
@@ -42,16 +42,22 @@ class Descriptor(nn.Module):
         """Write the features of uint8 pixels (B, 3, *size) into out (B, D)."""
         raise NotImplementedError
 
+    def leaves(self) -> list["Descriptor"]:
+        """The descriptors that do the work."""
+        return [self]
+
     @torch.no_grad()
-    def forward(self, images: Tensor) -> Tensor:
-        pixels = to_pixels(torch.as_tensor(images), self.size)
+    def forward(self, images: Tensor | Views) -> Tensor:
+        views = images if isinstance(images, dict) else to_views(images, self.sizes)
+        pixels = views[self.size]
         features = pixels.new_empty((len(pixels), self.width), dtype=torch.float32)
         with full_precision(pixels.device):
-            self.fill(pixels, features)
+            self.fill(views, features)
         return features
 
-    def fill(self, pixels: Tensor, out: Tensor) -> None:
+    def fill(self, views: Views, out: Tensor) -> None:
         """`describe`, a suitable number of images at a time."""
+        pixels = views[self.size]
         batch = self.cpu_batch if pixels.device.type == "cpu" else self.gpu_batch
         step = max(1, batch * 128 * 48 // (self.size[0] * self.size[1]))
         for start in range(0, len(pixels), step):
@@ -59,6 +65,15 @@ class Descriptor(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.name}, size={self.size}, width={self.width}, parts={len(self.parts)}"
+
+
+def checked_size(size: Sequence[int], sides: tuple[int, int]) -> Size:
+    if len(size) != 2 or not all(sides[0] <= side <= sides[1] for side in size):
+        raise ValueError(
+            f"expected a size (height, width) with sides from {sides[0]} to {sides[1]}, "
+            f"got {tuple(size)}"
+        )
+    return int(size[0]), int(size[1])
 
 
 def strip_parts(
@@ -80,12 +95,17 @@ def strip_parts(
 
 
 class Concatenated(Descriptor):
-    """Several descriptors side by side, each keeping its parts."""
+    """Several descriptors side by side, each with its own parts and size.
+
+    `size` is that of the first hand-crafted one, which a model file needs to make them again.
+    """
 
     def __init__(self, members: Sequence[Descriptor]) -> None:
-        super().__init__(members[0].size)
-        if any(member.size != self.size for member in members):
-            raise ValueError(f"expected one working size, got {[m.size for m in members]}")
+        super().__init__()
+        self._leaves = [leaf for member in members for leaf in member.leaves()]
+        self.size = next(
+            (leaf for leaf in self._leaves if leaf.sides == self.sides), members[0]
+        ).size
         self.members = nn.ModuleList(members)
         self.name = ",".join(member.name for member in members)
         self._widths = [member.width for member in members]
@@ -95,20 +115,26 @@ class Concatenated(Descriptor):
             for part in member.parts
         )
 
-    def fill(self, pixels: Tensor, out: Tensor) -> None:
+    def leaves(self) -> list[Descriptor]:
+        return self._leaves
+
+    def fill(self, views: Views, out: Tensor) -> None:
         for member, columns in zip(self.members, out.split(self._widths, 1), strict=True):
             assert isinstance(member, Descriptor)
-            member.fill(pixels, columns)
+            member.fill(views, columns)
 
 
 class Symmetric(Descriptor):
     """A descriptor averaged over the image and its mirror image."""
 
     def __init__(self, base: Descriptor) -> None:
-        super().__init__(base.size)
-        self.base = base
+        super().__init__()
+        self.base, self.size = base, base.size
         self.name, self.parts = f"{base.name}-sym", base.parts
         self.cpu_batch, self.gpu_batch = base.cpu_batch, base.gpu_batch
+
+    def leaves(self) -> list[Descriptor]:
+        return self.base.leaves()
 
     def describe(self, pixels: Tensor, out: Tensor) -> None:
         mirrored = torch.empty_like(out)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.choice import Choices, fit_weights
 from ..core.tensors import cat
 from .shortlists import LENGTH, Shortlist, chance_leads, identity_distances, usual_softness
-from .verdicts import Calibration, Limits
+from .verdicts import LEAST_EVENTS, Calibration, Limits
 
 #: `new` may go to one enrolled query in ten. Aiming lower leaves room for chance and for drift.
 MISTAKEN_NEW = 0.04
@@ -23,6 +23,9 @@ CLEAR_SHARE = 0.9
 SIZE_COUNT = 5
 #: The usual slope and intercept of the log-odds, their deviations, and the least slope.
 USUAL_ODDS, ODDS_DEVIATIONS, LEAST_SLOPE = (1.5, -2.0), (0.7, 1.5), 0.1
+#: Few pairs of people seldom hold the lookalikes, so a gate aims lower by so many of them.
+GATE_CAUTION = 6
+GATE_RATES = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.5)
 #: A longer lead says no more about the odds.
 LONGEST_LEAD = 10
 
@@ -83,10 +86,11 @@ class _Searches(NamedTuple):
 
 
 def calibrate(
-    rehearsals: Sequence[Rehearsal], rate: float, strangers: float, offsets: bool
+    rehearsals: Sequence[Rehearsal], impostors: Tensor, rate: float, strangers: float, offsets: bool
 ) -> Calibration:
     """Each query searches galleries of several sizes, with its own identity and without.
 
+    `impostors` are δ of single pairs of unseen people, each in both orders.
     `strangers` is how many independent searches the unseen queries are worth. `offsets` says
     whether the distances have gallery offsets.
     """
@@ -104,7 +108,12 @@ def calibrate(
     usual, most = np.quantile(present.own.numpy(), [0.5, CLEAR_SHARE]).tolist()
     near = (usual + nearest) / 2 if nearest > most else None
     limits, named = [own for own, _ in found], found[-1][1]
-    return Calibration(rate, softness, crowd, sizes.tolist(), limits, near, strangers, named)
+    rates = [x for x in GATE_RATES if x * len(impostors) >= 2 * LEAST_EVENTS]
+    people = np.array([len(r.query_ids[r.unseen].unique()) for r in rehearsals if r.trained == 0.5])
+    events = np.array(rates) * (people * (people - 1) / 2).sum()
+    aimed = np.quantile(impostors.cpu().numpy(), rates * events / (events + GATE_CAUTION))
+    gates = np.stack([rates, aimed], 1).tolist()
+    return Calibration(rate, softness, crowd, sizes.tolist(), limits, near, strangers, named, gates)
 
 
 def _limits(

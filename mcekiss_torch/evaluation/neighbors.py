@@ -1,5 +1,7 @@
 """Exact nearest neighbours by inner product, a tile at a time."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -37,16 +39,27 @@ def products(gallery: Tensor, query: Tensor) -> Tensor:
     return inner(gallery, query)
 
 
-def nearest(query: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """For query vectors (Q, R), the k gallery vectors with the largest inner products: (Q, k)."""
+def nearest(
+    query: Tensor,
+    blocks: Sequence[Tensor],
+    k: int,
+    multiply: Callable[[Tensor, Tensor], Tensor] = products,
+) -> tuple[Tensor, Tensor]:
+    """For queries (Q, R), the k rows of the blocks with the largest inner products: (Q, k)."""
     results = []
-    with full_precision(gallery.device):
+    with full_precision(blocks[0].device):
         for batch in query.split(256):
-            values, rows = [], []
-            for tile in row_blocks(len(gallery), len(batch), TILE):
-                best, index = largest(products(gallery[tile], batch), k)
+            tiles = (x[rows] for x in blocks for rows in row_blocks(len(x), len(batch), TILE))
+            scores: Iterable[Tensor] = (multiply(tile, batch) for tile in tiles)
+            if sum(map(len, blocks)) * len(batch) <= TILE:
+                # One selection for all blocks: NumPy's and torch's threads are slow to take turns.
+                scores = [torch.cat(list(scores))]
+            values, rows, start = [], [], 0
+            for tile in scores:
+                best, index = largest(tile, k)
                 values.append(best)
-                rows.append(index + tile.start)
-            best, index = torch.cat(values, 1).topk(min(k, len(gallery)))
+                rows.append(index + start)
+                start += len(tile)
+            best, index = torch.cat(values, 1).topk(min(k, start))
             results.append((best, torch.cat(rows, 1).gather(1, index)))
     return torch.cat([best for best, _ in results]), torch.cat([rows for _, rows in results])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -84,13 +85,33 @@ class Calibration:
     #: How many independent searches by strangers it rests on, and the share of them it names.
     strangers: float
     strangers_named: float
+    #: Rates, each with the δ below which that share of pairs of different people lie.
+    gates: Sequence[Sequence[float]]
     #: The share of training images in the gallery that is judged, or a half if that is not known.
     trained: float = 0.5
+    #: Whether the identities were guessed. Those are the easy ones, so `new` would not be safe.
+    guessed: bool = False
 
     def for_gallery(self, trained: float) -> "Calibration":
         return replace(self, trained=trained)
 
+    def gate(self, rate: float, extrapolate: bool = False) -> float:
+        """Below the least rate that was seen, it would follow a Gaussian tail."""
+        check_rate(rate)
+        rates, distances = np.array(self.gates).reshape(-1, 2).T
+        if len(rates) < 2 or (rate < rates[0] and not extrapolate):
+            reach = f"rates from {rates[0]:g}" if len(rates) > 1 else "no rate"
+            raise ValueError(f"the model's held-out pairs support a gate at {reach}, not {rate:g}")
+        wanted, *known = map(NormalDist().inv_cdf, (rate, *rates))
+        slope = (distances[-1] - distances[0]) / (known[-1] - known[0])
+        return float(np.interp(wanted, known, distances) + slope * min(wanted - known[0], 0))
+
     def caveat(self, identities: int) -> str | None:
+        if self.guessed:
+            return (
+                "The model was fitted without labels, so its verdicts and probabilities are rough, "
+                'and it never says "new". `calibrate` it on a few labelled individuals.'
+            )
         if self.rate * self.strangers < LEAST_EVENTS:
             return (
                 "The model was calibrated on too few photos to support the false-accept rate asked "
@@ -112,7 +133,10 @@ class Calibration:
         known = leads[:, 0] > chance_leads(found.size, self.rate) + excess
         if self.near_enough is not None:
             known |= (best < self.near_enough) & (beyond <= np.log(REACH))
-        far, intercept = best > at.too_far, at.intercept - ODDS_DECLINE * beyond
+        far, intercept = (
+            (best > at.too_far) & (not self.guessed),
+            at.intercept - ODDS_DECLINE * beyond,
+        )
         chances = (at.slope[:, None] * leads + intercept[:, None]).sigmoid()
         # The others share no more than the best one leaves.
         room = (1 - chances[:, :1]) / chances[:, 1:].sum(1, keepdim=True).clamp_min(1e-30)

@@ -150,7 +150,9 @@ class Results:
         return {**head, "settings": self.settings, "counts": self.counts, "methods": methods}
 
     def __repr__(self) -> str:
-        table = [self.heading(), *aligned(self.rows()), *self.open_set_lines()]
+        table = []
+        if self.methods:
+            table = [self.heading(), *aligned(self.rows()), *self.open_set_lines()]
         paragraphs = self.estimate, [self.review.summary()] if self.review else [], table
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
@@ -158,6 +160,8 @@ class Results:
         return "".join(f"<p>{html.escape(line)}</p>" for line in self.estimate) + self.html_table()
 
     def html_table(self) -> str:
+        if not self.methods:
+            return ""
         body = "".join(
             "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
             for i, row in enumerate(self.rows())

@@ -10,27 +10,26 @@ from ..core.devices import CPU, Device, default_device, pick_device, release_mem
 from ..core.files import PathLike
 from ..core.labels import name_some
 from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
-from ..core.pixels import DEFAULT_SIZE
 from ..core.progress import track
 from ..data.dataset import ReIDData
 from ..data.layouts import load_data
 from ..data.splits import Split, TrainIds, check_copies, check_split, make_splits, split_by_identity
-from ..descriptors import Descriptor, make_descriptor
+from ..descriptors import Descriptor, Features, make_descriptor
+from ..descriptors.saved import networks_of
 from ..evaluation.doubts import Doubts
 from ..evaluation.scores import AveragePrecision
 from ..evaluation.verdicts import check_rate
 from ..fitting.baselines import PLAIN_FORMS, plain_metric
-from ..fitting.methods import fit_rows
 from ..metric import MCEKISS
 from ..metric.settings import Settings
-from ..reid.model import Features, ReIDModel
+from ..reid.model import ReIDModel
 from ..reid.source import Source
 from . import review
 from .estimate import describe
 from .results import Results
 from .trial import embed_rows, held_out_strangers, run_trial
 
-METRIC_OPTIONS = ("form", "pca", "rank", "xi", "steps", "lr", "negatives")
+METRIC_OPTIONS = ("form", "pca", "rank", "xi", "steps", "lr", "negatives", "dims")
 #: Options of `MCEKISS`, by the title of their row in the results.
 Methods = Mapping[str, Mapping[str, Any]]
 
@@ -61,6 +60,8 @@ class Plan:
     steps: int | None = None
     lr: float | None = None
     negatives: int | str | None = None
+    dims: int | None = None
+    unlabelled: bool = False
     say: Callable[[str], object] = len
 
     def metric_options(self, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +77,10 @@ def train(
 
     With `train_ids="all"` the scores are closed-set, and the model is then refitted on everything.
     """
-    run = _Run(data, Plan(**{**options, "trials": 1}), _by_name([method]), final=True)
+    plan = Plan(**{**options, "trials": 1})
+    if not (data := _loaded(data, plan.unlabelled)).people.any():
+        return _train_unscored(data, method, plan)
+    run = _Run(data, plan, _by_name([method]), final=True)
     data, source, results, (split,) = run.data, run.source, run.results, run.splits
     (metric,), rows, tested = run.fit(split.train), split.train, np.r_[split.query, split.gallery]
     (z,) = embed_rows(source, tested, [metric])
@@ -92,6 +96,26 @@ def train(
     results.review = review.review(source, doubts, np.union1d(tested, rows))
     results.estimate = describe(rates, metric, data, split)
     return ReIDModel(run.descriptor, metric, data.ids[rows].tolist(), source.digests[rows]), results
+
+
+def _train_unscored(data: ReIDData, method: str, plan: Plan) -> tuple[ReIDModel, Results]:
+    """Fit on images that have no ids at all."""
+    if not plan.unlabelled:
+        raise ValueError(f"{data.source} has no image with an id: pass --unlabelled")
+    if plan.splits is not None or plan.train_ids not in (None, "all"):
+        raise ValueError(f"{data.source} has no ids, so it cannot be split by them")
+    plan.say(data.summary())
+    descriptor, rows = _descriptor(data, plan), np.arange(len(data))
+    parts = descriptor.parts if descriptor else data.parts
+    metric = MCEKISS(parts=parts, **plan.metric_options({"method": method}))
+    split = Split(
+        rows, rows[:0], rows[:0], "fitted without labels on every image; nothing is scored"
+    )
+    results = _start(data, plan, descriptor, [split], [])
+    source = Source(data, descriptor, rows, pick_device(plan.device), plan.distributed)
+    source.fit([metric], rows, plan.false_accept_rate, unlabelled=True)
+    results.estimate = ["With no ids, nothing can show how often the model is right."]
+    return ReIDModel(descriptor, metric, (), source.digests), results
 
 
 @default_device(CPU)
@@ -123,7 +147,7 @@ def score(
     With `known_ids`, new images of identities with a training identity's name do count.
     """
     data, plan = _loaded(data), Plan(**options)
-    settled = ("features", "size", "train_ids", "false_accept_rate", *METRIC_OPTIONS)
+    settled = ("features", "size", "train_ids", "false_accept_rate", "unlabelled", *METRIC_OPTIONS)
     fixed = [name for name in settled if getattr(plan, name) != getattr(Plan(), name)]
     if fixed:
         raise ValueError(f"a saved model is already fitted, so {name_some(fixed)} cannot be set")
@@ -184,15 +208,8 @@ class _Run:
             seed=plan.seed,
             training=final or learns,
         )
-        self.descriptor = None
-        if self.data.features is None:
-            self.descriptor = make_descriptor(
-                "default" if plan.features is None else plan.features, plan.size or DEFAULT_SIZE
-            )
-        elif plan.features is not None or plan.size is not None:
-            raise ValueError(
-                f"{self.data.source} already holds features, so features and size cannot be set"
-            )
+        self.descriptor = _descriptor(self.data, plan)
+        self.parts = self.descriptor.parts if self.descriptor else self.data.parts
         self.results = _start(self.data, plan, self.descriptor, self.splits, [])
         rows = np.unique(np.concatenate([np.r_[s.train, s.query, s.gallery] for s in self.splits]))
         self.source = Source(self.data, self.descriptor, rows, device, plan.distributed)
@@ -211,14 +228,14 @@ class _Run:
     def _unfitted(self, split: Split) -> Sequence[MCEKISS]:
         """The plain distances. They take only an origin and a scale from rows, which rank alike."""
         row, device = self.source.features(split.gallery[:1]), self.source.device
-        return [plain_metric(o["method"], row, device, o["form"]) for o in self.options.values()]
+        return [
+            plain_metric(o["method"], row, device, o["form"], self.parts)
+            for o in self.options.values()
+        ]
 
     def fit(self, rows: np.ndarray) -> Sequence[MCEKISS]:
-        parts = self.descriptor.parts if self.descriptor else self.data.parts
-        training, rate = self.source.training_rows(rows), self.plan.false_accept_rate
-        metrics = [MCEKISS(parts=parts, **options) for options in self.options.values()]
-        for metric in metrics:
-            fit_rows(metric, training, None, rate)
+        metrics = [MCEKISS(parts=self.parts, **options) for options in self.options.values()]
+        self.source.fit(metrics, rows, self.plan.false_accept_rate, self.plan.unlabelled)
         release_memory()
         return metrics
 
@@ -227,8 +244,18 @@ def _by_name(methods: Sequence[str]) -> Methods:
     return {method.strip(): {"method": method.strip()} for method in methods}
 
 
-def _loaded(data: ReIDData | PathLike) -> ReIDData:
-    return data if isinstance(data, ReIDData) else load_data(data)
+def _loaded(data: ReIDData | PathLike, unlabelled: bool = False) -> ReIDData:
+    return data if isinstance(data, ReIDData) else load_data(data, unlabelled=unlabelled)
+
+
+def _descriptor(data: ReIDData, plan: Plan) -> Descriptor | None:
+    if data.features is None:
+        return make_descriptor("default" if plan.features is None else plan.features, plan.size)
+    if plan.features is not None or plan.size is not None:
+        raise ValueError(
+            f"{data.source} already holds features, so features and size cannot be set"
+        )
+    return None
 
 
 def _start(
@@ -239,7 +266,9 @@ def _start(
     notes: list[str],
 ) -> Results:
     """Announce the split, and open the results."""
-    notes = [*notes, f"Split: {splits[0].summary(data)}."]
+    if descriptor is not None:
+        notes = [*notes, *(network.summary() for network in networks_of(descriptor))]
+    notes = [*notes, *[f"Split: {splits[0].summary(data)}."] * (len(splits[0].query) > 0)]
     plan.say("\n".join(notes))
     settings = {
         name: value for name, value in vars(plan).items() if name not in ("say", "distributed")
@@ -254,6 +283,7 @@ def _start(
         "synthetic": data.source == "demo",
     }
     protocol = splits[0].protocol + "; re-ranked" * plan.rerank
+    protocol += "; ids used for scoring only" * (plan.unlabelled and len(splits[0].query) > 0)
     if settings["synthetic"]:
         protocol = f"synthetic people; {protocol}"
     counts = data.counts() | splits[0].counts(data)

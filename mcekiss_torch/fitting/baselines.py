@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..core.parts import Part, Span, outer_blocks
+from ..core.parts import Part, Span, outer_blocks, plain_blocks
 from ..metric import MCEKISS, FitReport, PairLabels, Reduction, Settings, Spectra
 from ..metric.paper import Batch, algorithm_one, on_shared_axes
 from ..metric.spectra import diagonalize
@@ -14,6 +14,7 @@ from ..metric.statistics import second_moment
 from . import recipe
 from .closed_form import finish
 from .folds import Out, Survey, seeded, some_rows
+from .narrowing import narrow
 from .pca import fit_normalization, fit_projection
 from .rehearsal import rehearse
 from .task import Task
@@ -39,26 +40,31 @@ def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
         if method == "xqda":
             return _xqda(survey, out, settings.form, len(blocks or [0]))
         form = "cosine" if reduction and method == "cosine" else settings.form
-        return plain_metric(method, survey.features, survey.device, form)
+        return plain_metric(
+            method, survey.features, survey.device, form, None if reduction else parts
+        )
 
     def solve() -> MCEKISS:
-        metric = learn(None)
+        metrics = (narrow(learn(out), survey, out, settings.dims) for out in [None, *survey.outs()])
+        metric = next(metrics)
         metric.report = metric.report or FitReport(method, metric.form, ranks=[metric.width or 0])
-        return rehearse(metric, task.rate, survey, map(learn, survey.outs()))
+        return rehearse(metric, task.rate, survey, metrics)
 
     metric = task.rows.once(solve)
     metric.reductions[0] = reduction or metric.reductions[0]
     return metric
 
 
-def plain_metric(name: str, sample: Tensor, device: torch.device, form: str) -> MCEKISS:
-    form, width = PLAIN_FORMS[name] if form == "auto" else form, sample.shape[1]
-    metric = MCEKISS.of([Spectra.isotropic(sample[:0].to(device), width, 0)], form)
+def plain_metric(
+    name: str, sample: Tensor, device: torch.device, form: str, parts: Sequence[Part] | None
+) -> MCEKISS:
+    form = PLAIN_FORMS[name] if form == "auto" else form
     # Far from the origin, q² + g² − 2qg would lose the distance to rounding.
-    reduction = fit_normalization(sample, [(0, width)], device)
+    reduction = fit_normalization(sample, plain_blocks(parts, sample.shape[1]), device)
     if "cosine" in (name, form):
         reduction = Reduction(reduction.blocks, form != "cosine", scale=reduction.scale)
-    metric.reductions[0] = reduction
+    metric = MCEKISS.of([Spectra.isotropic(sample[:0].to(device), reduction.width, 0)], form)
+    metric.reductions[0], metric.width = reduction, sample.shape[1]
     return metric
 
 

@@ -12,6 +12,7 @@ from . import recipe, steps
 from .closed_form import ClosedForms, Shape, finish
 from .folds import Out, Survey
 from .marks import Marks, improves, marks_alone
+from .narrowing import narrow, weightiest_columns
 from .offsets import Search, make_cohort, offset_weights
 from .rehearsal import rehearse
 from .shapes import choose_shape
@@ -33,7 +34,8 @@ class Candidate:
         self.folds = list(survey.folds(task.sampled))
         self.closed = ClosedForms(survey.covariances, reductions, survey.features.dtype)
         self.cohorts = [make_cohort(survey, fold.out, reductions) for fold in self.folds]
-        self.form = "indefinite" if self.settings.form == "auto" else self.settings.form
+        #: The other forms are slow to make, so they are tried last.
+        self.form = "indefinite"
         self.report = FitReport(self.settings.method, ranks=[r.rank for r in reductions])
         self.correction: Tensor | None = None
         scarcity = min(1.0, max(self.report.ranks) / (len(task.lots) - 1))
@@ -103,18 +105,16 @@ class Candidate:
 
     def choose_form(self) -> None:
         """Plain vectors are preferred, unless they score worse than the indefinite form."""
-        if self.settings.form != "auto":
+        if (wanted := self.settings.form) == self.form:
             return
         for metric in self.metrics:
-            metric.form = "psd"
-        # A psd form is slow to make, so one fold may settle it.
-        if improves(
-            self.marks.alone, marks_alone(self.folds, self.metrics[:1]), recipe.CLEAR_EVIDENCE
-        ):
+            metric.form = form = "psd" if wanted == "auto" else wanted
+        first = marks_alone(self.folds, self.metrics[:1])  # One fold may settle it.
+        if wanted == "auto" and improves(self.marks.alone, first, recipe.CLEAR_EVIDENCE):
             return
-        psd = self._marks(self.metrics)
-        if not improves(self.marks.overall, psd.overall):
-            self.form, self.marks = "psd", psd
+        marks = self._marks(self.metrics)
+        if wanted != "auto" or not improves(self.marks.overall, marks.overall):
+            self.form, self.marks = form, marks
 
     def beats(self, plain: Marks) -> bool:
         """Whether to trust this metric over a plain distance with these marks.
@@ -133,20 +133,28 @@ class Candidate:
     def final(self) -> MCEKISS:
         """Apply the choices to all the training rows."""
         metric, report = self.metric(), self.report
+        if dims := self.settings.dims:
+            for each, fold in zip(self.metrics, self.folds, strict=False):
+                each.form = self.form
+                narrow(each, self.survey, fold.out, dims)
+            self.marks = self._marks(self.metrics)  # Narrow vectors need other offsets.
         self.folds.clear()  # They have served, and the steps need the room.
         if count := report.eigenvector_steps:
-            metric.form = "indefinite" if self.settings.form == "auto" else self.form
+            metric.form = "indefinite"
             trainer = self._trainer(metric, None)
             report.losses += [trainer.step() for _ in track(range(count), "training")]
             metric = steps.diagonalized(trainer.metric())
             del trainer
         # Only the first folds take steps on the eigenvectors. Leads differ little by them.
-        others = [self.metric(out) for out in self.survey.outs()[len(self.metrics) :]]
+        outs = self.survey.outs()[len(self.metrics) :]
+        others = [narrow(self.metric(out), self.survey, out, dims) for out in outs]
         cohorts = [make_cohort(self.survey, None, self.closed.reductions), *self.cohorts]
         for each, cohort in zip([metric, *self.metrics, *others], cohorts, strict=True):
             each.form, each.cohort, cohort.weights = self.form, cohort, self.marks.offset_weights
         metric.report = replace(report, form=self.form, **vars(self.shape))
-        return rehearse(finish(metric), self.task.rate, self.survey, self.metrics + others)
+        if narrow(finish(metric), self.survey, None, dims).frame is None:
+            cohorts[0].kept = weightiest_columns(metric, self.survey)
+        return rehearse(metric, self.task.rate, self.survey, self.metrics + others)
 
     def _marks(self, metrics: Iterable[MCEKISS]) -> Marks:
         """On as many folds as there are metrics."""

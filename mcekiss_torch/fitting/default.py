@@ -16,6 +16,7 @@ from .baselines import PLAIN_FORMS, plain_metric
 from .candidate import Candidate
 from .folds import Survey
 from .marks import Marks, improves
+from .narrowing import narrow
 from .offsets import Search
 from .pca import wide_reductions
 from .rehearsal import rehearse
@@ -24,7 +25,10 @@ from .task import Task
 
 def fit_default(task: Task, parts: Sequence[Part]) -> MCEKISS:
     survey, form, once = task.sample(), task.settings.form, task.rows.once
-    plain = {name: plain_metric(name, survey.features, survey.device, form) for name in PLAIN_FORMS}
+    plain = {
+        name: plain_metric(name, survey.features, survey.device, form, parts)
+        for name in PLAIN_FORMS
+    }
     rival, marks, held_out = on_first(lambda: _judge_plain(plain, survey), task.rows.distributed)
     reductions: Any = once(lambda: wide_reductions(task, survey, parts))
     survey = survey.reduced(reductions)  # This frees the raw rows before the long pass.
@@ -45,7 +49,9 @@ def fit_default(task: Task, parts: Sequence[Part]) -> MCEKISS:
 
     metric = once(learn)
     if getattr(metric.report, f"{rival}_won"):
-        return rehearse(metric, task.rate, task.sample(), itertools.repeat(plain[rival]))
+        survey = task.sample()
+        metric.frame = narrow(plain[rival], survey, None, task.settings.dims).frame
+        return rehearse(metric, task.rate, survey, itertools.repeat(plain[rival]))
     metric.reductions = reductions
     return metric
 
@@ -61,7 +67,7 @@ def _judge_plain(plain: dict[str, MCEKISS], sample: Survey) -> tuple[str, Marks,
             found[name].append(Marks.of([Search.of(fold, metric, None)], no_offsets))
     cosine, euclidean = (torch.cat([marks.alone for marks in own]) for own in found.values())
     # The length of a wide row is mostly noise, and of a narrow one mostly not.
-    wide = sample.features.shape[1] >= recipe.WIDE_BLOCK
+    wide = plain["cosine"].reductions[0].width >= recipe.WIDE_BLOCK
     better = (
         improves(euclidean, cosine, recipe.SLIGHT_EVIDENCE)
         if wide
@@ -84,7 +90,7 @@ def _as_winner(plain: MCEKISS, name: str, candidate: Candidate) -> MCEKISS:
     logging.getLogger("mcekiss_torch").warning(note)
     rank = width if width <= recipe.MOST_RANK else recipe.PLAIN_RANK
     metric = MCEKISS.of([Spectra.isotropic(next(plain.parameters()), width, rank)], plain.form)
-    metric.reductions = plain.reductions
+    metric.reductions, metric.width = plain.reductions, plain.width
     metric.report = FitReport("", plain.form, ranks=[width], held_out=held_out, notes=[note])
     setattr(metric.report, f"{name}_won", True)
     return metric

@@ -1,6 +1,6 @@
 """From a user's arguments to a fitted metric."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ from .closed_form import ClosedForms, Shape, finish
 from .default import fit_default
 from .folds import Fold, Out, some_rows
 from .task import Task
+from .unlabelled import Take, guess_ids, mark_guessed
 
 #: The methods that make choices on held-out identities. The others are in `baselines`.
 CHOOSING_METHODS = ("mce", "smoothed")
@@ -58,11 +59,27 @@ def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -
     return metric.adopt(fitted, width, rows.notes, rows=len(rows.labels), identities=identities)
 
 
+def fit_guessed(
+    metric: MCEKISS,
+    take: Take,
+    count: int,
+    views: Sequence[Any],
+    rows: Callable[[Tensor], Rows],
+    rate: float | None,
+) -> Any:
+    """Guess ids from the features that `take` gives, and fit on the `rows` with those."""
+    with _fitting_mode(CPU):
+        ids = guess_ids(take, count, metric.parts, views[0], views[1], metric.settings.seed)
+    return mark_guessed(fit_rows(metric, rows(ids), None, rate), ids)
+
+
 def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: Tensor) -> Any:
     """The closed form on the listed pairs' covariances, with the choices of a fit on their rows."""
     (x, positive), settings = checked_pairs(sides, same), metric.settings
     if settings.method not in (*PAPER_METHODS, *CHOOSING_METHODS):
         raise ValueError(f"{settings.method} does not fit from pairs: use another method")
+    if settings.dims:
+        raise ValueError("dims needs a fit on labelled rows: use `fit`")
     like = working_type(x, anchor)
     fitted: Any = MCEKISS(parts=metric.parts).to(like)
     fitted.settings = replace(settings, steps=0)
@@ -106,9 +123,9 @@ def calibrate_on(metric: MCEKISS, people: Sequence[Any], rate: float, anchor: Te
             raise ValueError(f"expected calibration rows of three or more identities, got {count}")
         z, unseen = frozen.embed(fold.features), torch.ones(fold.held, dtype=torch.bool)
         searches = Rehearsal(fold.counted(z.distances(z)), ids, ids, unseen)
-        metric.calibration = calibrate(
-            [searches], rate, independent_searches(ids), z.offsets is not None
-        )
+        impostors = metric(fold.features)[(ids[:, None] != ids).to(anchor.device)]
+        strangers, offsets = independent_searches(ids), z.offsets is not None
+        metric.calibration = calibrate([searches], impostors, rate, strangers, offsets)
     return metric
 
 

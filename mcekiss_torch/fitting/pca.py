@@ -51,9 +51,9 @@ def fit_projection(reduction: Reduction, sample: Tensor, rank: int) -> None:
     for rows in row_blocks(len(x), reduction.width, 1 << 21):
         x[rows] = reduction.normalize(sample[rows].to(x.device))
     if reduction.width <= len(x):
-        reduction.basis = compact(_leading(second_moment(x), rank, x.dtype)[1].T.to(x))
+        reduction.basis = compact(leading(second_moment(x), rank, x.dtype)[1].T.to(x))
         return
-    values, vectors = _leading(inner(x, x), min(rank, len(x) - 1), x.dtype)
+    values, vectors = leading(inner(x, x), min(rank, len(x) - 1), x.dtype)
     weights = (vectors / values.sqrt()).T.to(x)
     reduction.basis = x.new_empty((len(weights), reduction.width))
     for columns in row_blocks(reduction.width, len(x), 1 << 22):
@@ -81,9 +81,12 @@ def compact(matrix: Tensor) -> Tensor:
     return matrix.copy_(matrix.half()) if large and matrix.half().isfinite().all() else matrix
 
 
-def _leading(matrix: Tensor, rank: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def leading(
+    matrix: Tensor, rank: int, dtype: torch.dtype, signed: bool = False
+) -> tuple[Tensor, Tensor]:
     """The largest eigenpairs that stand above the rounding noise of features in `dtype`."""
     values, vectors = torch.linalg.eigh(matrix.to(dtype) if len(matrix) > 1024 else matrix.double())
-    real = int((values > values[-1] * 8 * torch.finfo(dtype).eps).sum())
-    keep = max(1, min(rank, real))
-    return values[-keep:].flip(0).clamp_min(1e-30), vectors[:, -keep:].flip(1)
+    sizes, order = (values.abs() if signed else values).sort(descending=True)
+    real = int((sizes > sizes[0] * 8 * torch.finfo(dtype).eps).sum())
+    kept = order[: max(1, min(rank, real))]
+    return values[kept].where(sizes[: len(kept)] > 0, 1e-30), vectors[:, kept]

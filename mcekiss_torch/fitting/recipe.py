@@ -92,9 +92,31 @@ SHARPNESS, SHARPNESS_DEVIATION = 4.0, 2.0
 #: The most queries of a fold that take part.
 OFFSET_QUERIES = 96
 
+# Shorter vectors.
+#: They are fitted on so many rows, and for `dims` on as many with shuffled parts at this weight.
+NARROWING_ROWS, SHUFFLED = 1024, 0.5
+#: A gallery keeps so many columns, a byte each: with its path, an image takes under 4 kB.
+GALLERY_COLUMNS = 3700
+
 # Verdicts.
 #: Calibration searches up to so many training rows; the second compare two metrics' scales.
 KNOWN_ROWS, SCALE_ROWS = 2048, 256
+
+# A fit without labels.
+#: Rows to sample, components per block, rounds of grouping, and the fewest rows to group.
+GUESS_ROWS, GUESS_RANK, GUESS_ROUNDS, LEAST_UNLABELLED = 1536, 256, 3, 8
+#: Σ₁ starts as so many times all the variance, over a floor of so many mean eigenvalues.
+FIRST_SPREAD, GUESS_FLOOR = 1.5, 0.5
+#: A network's own output counts so much against another block.
+OUTPUT_WEIGHT = 2.5
+#: A camera's mean is shrunk as if it had so many more rows, all at the common mean.
+CAMERA_INERTIA = 20
+#: Rows are levelled by how near this share of the others lie.
+GUESS_NEAR_SHARE = 0.05
+#: A match lies this many times as far below the middle distance as the nearest of Gaussian ones.
+GUESS_STRICTNESS = 1.3
+#: Rows of one camera or group are set so many deviations farther apart.
+VIEW_PENALTY = 2.2
 
 # The baselines. The paper fixes its 40 dimensions, and XQDA's authors the ridge.
 PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.03, 50, 0.1

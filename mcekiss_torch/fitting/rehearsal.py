@@ -22,17 +22,22 @@ def rehearse(
     if rate is None or not survey.holds_out:
         return metric
     rehearsals: list[Rehearsal] = []
-    doubts, strangers = [], 0.0
+    doubts, impostors, strangers = [], [], 0.0
     for own, fold in zip(metrics, survey.folds(trained=recipe.KNOWN_ROWS), strict=False):
         release_memory()
         search = Search.of(fold, own, own.cohort)
         scores = search.distances if own.cohort is None else search.scores(own.cohort.weights)
-        rehearsals += _galleries(fold, fold.counted(_rescaled(scores, fold, own, metric)))
-        strangers += independent_searches(fold.labels.ids[: fold.held])
+        (scale, shift), ids = _rescaling(fold, own, metric), fold.labels.ids[: fold.held]
+        rehearsals += _galleries(fold, fold.counted(scale * scores + shift))
+        among = search.distances[: fold.held, : fold.held].cpu()
+        impostors.append(scale * among[ids[:, None] != ids] + shift)
+        strangers += independent_searches(ids)
         if fold.out is not None:
             labels = fold.labels
             doubts.append(Doubts.of(scores[: fold.held], labels.ids, labels.groups, fold.rows))
-    metric.calibration = calibrate(rehearsals, rate, strangers, metric.cohort is not None)
+    metric.calibration = calibrate(
+        rehearsals, torch.cat(impostors), rate, strangers, metric.cohort is not None
+    )
     metric.doubts = Doubts.total(doubts)
     return metric
 
@@ -47,14 +52,13 @@ def _galleries(fold: Fold, scores: Tensor) -> Iterator[Rehearsal]:
         yield Rehearsal(scores[:held, :held], ids[:held], ids[:held], unseen[:held], trained=0)
 
 
-def _rescaled(scores: Tensor, fold: Fold, own: MCEKISS, final: MCEKISS) -> Tensor:
-    """A fold's scores as the final metric would give them, which has learned from more people."""
-    if usual := [Offsets(c, m.embed(c.rows)).usual[0] for m in (own, final) if (c := m.cohort)]:
-        return scores + (usual[1] - usual[0])
+def _rescaling(fold: Fold, own: MCEKISS, final: MCEKISS) -> tuple[float, float]:
+    """The scale and the shift from a fold's distances to the final metric's, on rows both know."""
+    if (cohort := own.cohort) is not None:
+        usual = [Offsets(cohort, m.embed(cohort.rows)).usual[0] for m in (own, final)]
+        return 1.0, float(usual[1] - usual[0])
     rows = torch.arange(fold.queries, len(fold.labels))
     rows = rows[:: 1 + len(rows) // recipe.SCALE_ROWS]
-    different = fold.labels[rows].masks()[1].to(scores.device)
-    if not different.any():
-        return scores
-    before, after = (m(fold.features[rows])[different].abs().mean() for m in (own, final))
-    return scores * (after / before) if before > 0 else scores
+    different = fold.labels[rows].masks()[1].to(fold.features.device)
+    before, after = (float(m(fold.features[rows])[different].abs().sum()) for m in (own, final))
+    return after / before if before > 0 else 1.0, 0.0

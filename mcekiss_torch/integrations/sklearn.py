@@ -35,6 +35,7 @@ class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         parts: Any = None,
         pca: int | None = None,
         floor: float | None = None,
+        dims: int | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.form = form
@@ -42,6 +43,7 @@ class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         self.parts = parts
         self.pca = pca
         self.floor = floor
+        self.dims = dims
         self.random_state = random_state
 
     def fit(
@@ -57,7 +59,7 @@ class MCEKISSTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         classes, codes = np.unique(as_text(y), return_inverse=True)
         metric = MCEKISS(seed=seed, **options)
         self.metric_ = metric.fit(X, codes if len(classes) == 2 else y, cameras, groups=groups)
-        self._frozen = metric.freeze()
+        self._frozen = metric.freeze(compact=False)
         self._n_features_out = self._frozen.embed(X[:1]).vectors.shape[1]
         return self
 

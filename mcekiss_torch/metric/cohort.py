@@ -23,16 +23,19 @@ class Cohort(nn.Module):
     """Reduced training `rows` (C, K), made to look unseen, and the `weights` (5,) of the traits.
 
     `sketched` (K,) is 1 in the columns that lie outside the fitted span, and else 0.
+    `kept` is 1 in the columns of the frozen vectors that a gallery keeps.
     """
 
     rows: Tensor
     sketched: Tensor
     weights: Tensor
+    kept: Tensor | None
 
-    def __init__(self, rows: Tensor, sketched: Tensor, weights: Tensor) -> None:
+    def __init__(
+        self, rows: Tensor, sketched: Tensor, weights: Tensor, kept: Tensor | None = None
+    ) -> None:
         super().__init__()
-        for name, value in (("rows", rows), ("sketched", sketched), ("weights", weights)):
-            self.register_buffer(name, value)
+        self._buffers.update(rows=rows, sketched=sketched, weights=weights, kept=kept)
 
 
 class Offsets(nn.Module):

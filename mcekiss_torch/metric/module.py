@@ -19,7 +19,7 @@ from ..core.tensors import Matrix
 from ..evaluation.doubts import Doubts
 from ..evaluation.verdicts import Calibration
 from .cohort import Cohort
-from .frozen import FrozenMetric, accept, project
+from .frozen import Frame, FrozenMetric, accept, project
 from .reduction import Reduction
 from .settings import FitReport, Settings
 from .spectra import Factor, Spectra
@@ -38,6 +38,7 @@ class MCEKISS(nn.Module):
     parts: groups of columns with a metric each, such as a descriptor's `parts`.
     method: `mce`, `smoothed`, `mce-paper`, `kiss`, `xqda`, `cosine` or `euclidean`.
     form: `auto`, `indefinite`, `psd` (negative directions dropped) or `cosine` (then unit length).
+    dims: the most numbers in a fitted metric's vectors.
     pca: dimensions per part. floor: the smoothing, in mean eigenvalues of Σ₀.
     steps: the gradient steps of `mce-paper`, or the most that `mce` may take.
     rank: the eigenvectors kept (k) by `mce-paper` or a fresh metric. xi, lr: for `mce-paper`.
@@ -63,10 +64,13 @@ class MCEKISS(nn.Module):
         steps: int | None = None,
         lr: float | None = None,
         negatives: int | Literal["all"] | None = None,
+        dims: int | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.settings = Settings(method, form, pca, floor, rank, xi, steps, lr, seed, negatives)
+        self.settings = Settings(
+            method, form, pca, floor, rank, xi, steps, lr, seed, negatives, dims
+        )
         self.parts = None if parts is None else as_parts(parts)
         self.width, self.form = width, form
         self.report: FitReport | None = None
@@ -75,6 +79,7 @@ class MCEKISS(nn.Module):
         self._calibrated: tuple[Any, str] = None, ""
         self.reductions, self.spectra = nn.ModuleList(), nn.ModuleList()
         self.cohort: Cohort | None = None
+        self.frame: Frame | None = None
         # Records `.to()` while there are no parameters yet.
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         if width is not None:
@@ -143,6 +148,28 @@ class MCEKISS(nn.Module):
         rows = batch_rows(batches, self._anchor, distributed)
         return fit_rows(self, rows, validation, false_accept_rate)
 
+    def fit_unlabelled(
+        self,
+        features: Matrix,
+        cameras: Labels | None = None,
+        *,
+        groups: Labels | None = None,
+        false_accept_rate: float | None = None,
+    ) -> Self:
+        """`fit` on identities that are guessed by grouping the rows. Each needs several rows."""
+        from ..data.rows import checked_batch, tensor_rows
+        from ..fitting.methods import fit_guessed
+
+        x = checked_batch(features, (None, cameras, groups), "training")
+
+        def take(rows: Any, then: Any) -> Tensor:
+            return torch.cat([then(x[some]).cpu() for some in torch.from_numpy(rows).split(1024)])
+
+        def rows(ids: Tensor) -> Any:
+            return tensor_rows(x, (ids, cameras, groups), self._anchor)
+
+        return fit_guessed(self, take, len(x), (cameras, groups), rows, false_accept_rate)
+
     def fit_pairs(self, first: Matrix, second: Matrix, same: Labels) -> Self:
         """Fit the closed form on pairs of rows (N, D); `same` (N,) marks those of one person."""
         from ..fitting.methods import fit_listed_pairs
@@ -165,7 +192,16 @@ class MCEKISS(nn.Module):
 
     def adopt(self, fitted: Any, width: int, notes: Sequence[str], **counts: int) -> Self:
         """Take over a fitted metric's modules and findings. The settings stay."""
-        for name in ("reductions", "spectra", "cohort", "form", "doubts", "_calibrated", "_anchor"):
+        for name in (
+            "reductions",
+            "spectra",
+            "cohort",
+            "frame",
+            "form",
+            "doubts",
+            "_calibrated",
+            "_anchor",
+        ):
             setattr(self, name, getattr(fitted, name))
         self.width, notes = width, [*notes, *fitted.report.notes]
         self.report = replace(fitted.report, method=self.settings.method, notes=notes, **counts)
@@ -197,12 +233,20 @@ class MCEKISS(nn.Module):
         return self.embed(features).vectors
 
     @torch.no_grad()
-    def freeze(self) -> FrozenMetric:
-        """What searches rank by: δ as it is now, less gallery offsets, as fixed layers."""
-        factors = self._factors(narrow=True)
-        return FrozenMetric(
-            self.reductions, factors, self.cohort, self.form, self.width or 0
-        ).eval()
+    def freeze(self, compact: bool = True) -> FrozenMetric:
+        """What searches rank by: δ as it is now, less gallery offsets, as fixed layers.
+
+        Without `compact`, the vectors keep all their columns, like `embed`'s.
+        """
+        factors = self.factors(narrow=True)
+        layers = self.reductions, factors, self._last(factors), self.cohort
+        return FrozenMetric(*layers, self.form, self.width or 0, compact).eval()
+
+    def gate(self, false_accept_rate: float = 0.01, *, extrapolate: bool = False) -> float:
+        """The δ below which this share of pairs of different people lie. Not for searches."""
+        if not isinstance(found := self.calibration, Calibration):
+            raise ValueError("this metric has no calibration to take a gate from: call `calibrate`")
+        return found.gate(false_accept_rate, extrapolate)
 
     def get_extra_state(self) -> Tensor:
         """Everything but the tensors, as JSON bytes, so that a state dict holds only tensors."""
@@ -231,7 +275,8 @@ class MCEKISS(nn.Module):
     def _repr_html_(self) -> str | None:
         return None if self.report is None else "<b>MCEKISS</b>" + self.report._repr_html_()
 
-    def _factors(self, narrow: bool = False) -> list[Factor]:
+    def factors(self, narrow: bool = False) -> list[Factor]:
+        """Each part's distance, as weighted squares."""
         if not self.spectra:
             raise RuntimeError("this MCEKISS is empty: call fit, load a state dict or give a width")
         with full_precision(self._anchor.device):
@@ -239,16 +284,22 @@ class MCEKISS(nn.Module):
 
     def _embed(self, *sides: Matrix) -> list[Embedding]:
         """Embed each side, factorising once for all."""
-        factors = self._factors()
+        last = self._last(factors := self.factors())
         rows = [accept(side, self.width or 0, self._anchor) for side in sides]
         dtype = torch.promote_types(rows[0].dtype, rows[-1].dtype)
         reduced = ((reduce(x.to(dtype)) for reduce in self.reductions) for x in rows)
-        return [project(parts, factors, self.form) for parts in reduced]
+        return [project(parts, factors, self.form, last) for parts in reduced]
+
+    def _last(self, factors: Sequence[Factor]) -> Factor | None:
+        with full_precision(self._anchor.device):
+            return None if self.frame is None else self.frame.factor(factors, self.form)
 
     def _start_fresh(self, width: int) -> None:
         parts = self.parts or whole(width)
         if width < 1 or any(stop > width for part in parts for _, stop in part.blocks):
             raise ValueError(f"expected a width of 1 or more that covers the parts, got {width}")
+        if self.settings.dims:
+            raise ValueError("dims caps the vectors of a fit: give no width with it")
         self.form = "cosine" if self.form == "auto" else self.form
         for part in parts:
             rank = min(self.settings.rank or part.width, part.width)
@@ -285,6 +336,7 @@ class MCEKISS(nn.Module):
                 new._parameters.update(old._parameters)
         self.spectra, self.settings = spectra, Settings(**state["settings"])
         self.cohort = Cohort(**blanks("cohort.")) if "cohort.rows" in tensors else None
+        self.frame = Frame(**blanks("frame.")) if "frame.rows" in tensors else None
         self.width, self.form = state["width"], state["form"]
         parts = [Part(p["name"], tuple(map(tuple, p["blocks"]))) for p in state["parts"] or ()]
         self.parts = tuple(parts) or None

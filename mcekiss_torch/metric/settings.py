@@ -23,12 +23,13 @@ class Settings:
     lr: float | None = None
     seed: int = 0
     negatives: int | Literal["all"] | None = None
+    dims: int | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (("method", METHODS), ("form", ("auto", *FORMS))):
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"unknown {name} {value!r}: expected {', '.join(allowed)}")
-        for name in ("pca", "floor", "rank", "xi", "lr"):
+        for name in ("pca", "floor", "rank", "xi", "lr", "dims"):
             value = getattr(self, name)
             if value is not None and not 0 < value < float("inf"):
                 raise ValueError(f"expected {name} above zero, got {value}")

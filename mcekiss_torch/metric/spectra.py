@@ -13,7 +13,7 @@ TIE_BREAK = 1e-8
 class Factor(nn.Module):
     """A distance as weighted squares of columns: δ(d) = Σ weights · project(d)².
 
-    `axes` are one or two matrices (K, k) to project on. Columns of a row past K pass through.
+    `axes` are one or two matrices (K, k) to project on. `extra` columns past K pass through.
     With `lengths`, a row's columns are first divided by the root of Σ lengths · columns².
     With `remainder`, K more columns carry the directions that the axes leave out.
     """
@@ -22,12 +22,12 @@ class Factor(nn.Module):
     weights: Tensor
     lengths: Tensor | None
 
-    def __init__(self, remainder: bool, **buffers: Tensor | None) -> None:
+    def __init__(self, remainder: bool, extra: int, **buffers: Tensor | None) -> None:
         super().__init__()
-        self.remainder = remainder
+        self.remainder, self.extra = remainder, extra
         self._buffers.update(buffers)
 
-    def project(self, y: Tensor) -> Tensor:
+    def project(self, y: Tensor, scaled: bool = True) -> Tensor:
         axes = self.axes.to(y.dtype)
         if not axes.shape[2]:
             return y
@@ -39,8 +39,8 @@ class Factor(nn.Module):
         if self.lengths is None:
             return z
         squares = z.square() @ self.lengths.to(y.dtype)[:, None]
-        # Leading columns that have no weight serve the length alone.
-        return z[:, z.shape[1] - self.weights.shape[0] :] * (squares + (squares == 0)).rsqrt()
+        z = z[:, z.shape[1] - self.weights.shape[0] :]  # Earlier columns serve the length alone.
+        return z * (squares + (squares == 0)).rsqrt() if scaled else z
 
 
 class Spectra(nn.Module):
@@ -134,7 +134,9 @@ class Spectra(nn.Module):
             precisions = torch.block_diag(excess[:1], excess[1:])
         same, different = torch.cat([precisions, tail.expand(2, width * remainder + self.extra)], 1)
         weights = same - self._gamma() * different
-        return Factor(remainder, axes=basis, weights=weights, lengths=self._lengths(same))
+        return Factor(
+            remainder, self.extra, axes=basis, weights=weights, lengths=self._lengths(same)
+        )
 
     def _joint(self, positive: bool) -> Factor:
         """Axes along which q₁ is the plain squared length, and q₀ is diagonal."""
@@ -157,7 +159,11 @@ class Spectra(nn.Module):
         weights = torch.cat([weights.to(tail), tail[0] - self._gamma() * tail[1]])
         lengths = torch.cat([lengths.to(tail), tail[0]])
         return Factor(
-            False, axes=axes[None].to(tail), weights=weights, lengths=self._lengths(lengths)
+            False,
+            self.extra,
+            axes=axes[None].to(tail),
+            weights=weights,
+            lengths=self._lengths(lengths),
         )
 
     def _tail(self) -> Tensor:

@@ -64,7 +64,9 @@ class Entries:
     def place(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         """Search on this device, as long as the vectors fit there."""
         self.device, where = device, home(sum(block.nbytes for block in self.blocks), device)
-        self.blocks = [block.to(where, dtype) for block in self.blocks]
+        self.blocks = [
+            block.to(where, dtype if block.is_floating_point() else None) for block in self.blocks
+        ]
 
     def vector(self, row: int) -> Tensor:
         """A view of one row's vector."""

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..core.devices import CPU, Device, default_device, pick_device
-from ..core.pixels import Size
+from ..core.pixels import Size, Views
 from ..core.progress import track
 from ..data.images import ImageLike, as_batch, stream_images
 from ..descriptors import Descriptor
+
+#: Fewer rows than this make a slow matrix product.
+LEAST_BATCH = 64
 
 
 @default_device(CPU)
@@ -20,29 +23,29 @@ def extract(images: Any, descriptor: Descriptor, device: Device = None) -> Tenso
     Threads decode while the descriptor runs.
     """
     items = as_batch(images)
-    batches = (descriptor(p) for p in on_device(items, descriptor.size, pick_device(device)))
+    batches = map(descriptor, on_device(items, descriptor.sizes, pick_device(device)))
     return collect(batches, len(items), descriptor.width)
 
 
-def batch_size(size: Size, device: torch.device) -> int:
-    return max(16, (256 if device.type == "cpu" else 1024) * 128 * 48 // (size[0] * size[1]))
-
-
-def on_device(images: Sequence[ImageLike], size: Size, device: torch.device) -> Iterator[Tensor]:
+def on_device(
+    images: Sequence[ImageLike], sizes: Sequence[Size], device: torch.device
+) -> Iterator[Views]:
     """Batches of pixels. On a GPU, the next batch is copied while the caller works on this one."""
-    batch = batch_size(size, device)
-    batches = track(stream_images(images, size, batch), "extracting", -(-len(images) // batch))
-    if device.type != "cuda":
-        yield from (pixels.to(device) for pixels in batches)
-        return
-    copier, worker = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-    for pixels in batches:
-        if pixels.device.type == "cpu":
+    area = sum(height * width for height, width in sizes)
+    batch = max(LEAST_BATCH, (256 if device.type == "cpu" else 1024) * 128 * 48 // area)
+    copier = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def moved(pixels: Tensor) -> Tensor:
+        if copier is not None and pixels.device.type == "cpu":
             with torch.cuda.stream(copier):
                 pixels = pixels.contiguous().pin_memory().to(device, non_blocking=True)
+            worker = torch.cuda.current_stream(device)
             worker.wait_stream(copier)
             pixels.record_stream(worker)
-        yield pixels.to(device)
+        return pixels.to(device)
+
+    for views in track(stream_images(images, sizes, batch), "extracting", -(-len(images) // batch)):
+        yield {size: moved(pixels) for size, pixels in views.items()}
 
 
 def collect(batches: Iterator[Tensor], rows: int, width: int = 0) -> Tensor:

@@ -17,14 +17,16 @@ from ..core.labels import Labels, as_text, check_length, is_junk
 from ..core.tensors import Matrix, as_matrix, check_finite
 from ..data.images import as_batch, digests
 from ..data.layouts import in_one_camera_folder, list_gallery
+from ..evaluation.neighbors import nearest
 from ..evaluation.verdicts import Judge
 from ..metric import MCEKISS
 from ..version1 import Thresholds
 from .answers import SearchResult
+from .codes import block_products, decode, encode
 from .entries import BLOCK, Entries, same_file
 from .extraction import on_device
 from .model import ReIDModel
-from .searching import answer, judge_of, nearest_entries
+from .searching import answer, judge_of
 
 
 class Gallery:
@@ -74,7 +76,7 @@ class Gallery:
     def vectors(self) -> Tensor:
         """A copy of them all, (G, R + 1), for an inner-product index; see `FrozenMetric`."""
         with self._lock:
-            return torch.cat(self._searchable().blocks)
+            return torch.cat([decode(block) for block in self._searchable().blocks])
 
     @torch.no_grad()
     @default_device(CPU)
@@ -95,15 +97,16 @@ class Gallery:
         paths = [os.path.abspath(x) if isinstance(x, str | os.PathLike) else None for x in items]
         vectors: list[Tensor] = []
         found: list[int] = []
-        for pixels in on_device(items, descriptor.size, self._entries.device):
-            prints = digests(pixels).tolist()
+        for views in on_device(items, descriptor.sizes, self._entries.device):
+            prints = digests(views[descriptor.size]).tolist()
             with self._lock:
                 rows = self._rows_of(prints)
                 known = {
                     d: self._entries.vector(own[0]).to(CPU, copy=True) for d, own in rows.items()
                 }
             if fresh := [i for i, digest in enumerate(prints) if digest not in known]:
-                described = self._metric.gallery_vectors(descriptor(pixels[fresh])).cpu()
+                features = descriptor({size: pixels[fresh] for size, pixels in views.items()})
+                described = self._stored(features)
                 known.update(zip((prints[i] for i in fresh), described, strict=True))
             vectors += [known[digest] for digest in prints]
             found += prints
@@ -117,7 +120,7 @@ class Gallery:
         """Enrol rows (N, D) of the features that the metric was fitted on."""
         x = _checked(features)
         names, blocks = _names(ids, len(x)), row_blocks(len(x), x.shape[1], BLOCK // 2)
-        vectors = [self._metric.gallery_vectors(x[rows]).cpu() for rows in blocks]
+        vectors = [self._stored(x[rows]) for rows in blocks]
         prints = digests(x.float())
         with self._lock:
             self._entries.append(vectors, [None] * len(x), names, prints)
@@ -162,7 +165,9 @@ class Gallery:
         """For rows (Q, D), the distances and indices of the k nearest: both (Q, k)."""
         z = self._metric.embed(_checked(features))
         with self._lock:
-            products, index = nearest_entries(self._searchable(k), z.query_vectors(), k)
+            products, index = nearest(
+                z.query_vectors(), self._searchable(k).blocks, k, block_products
+            )
         distances = z.norms()[:, None].to(products.device) - products
         return distances.clamp_min(0) if z.weights is z.offsets is None else distances, index
 
@@ -229,6 +234,10 @@ class Gallery:
         added = np.array([prints[i] for i in new], dtype=np.int64)
         entries.append(blocks, [paths[i] for i in new], [ids[i] for i in new], added)
 
+    def _stored(self, features: Tensor) -> Tensor:
+        vectors = self._metric.gallery_vectors(features)
+        return (vectors if self._metric.columns is None else encode(vectors)).cpu()
+
     def _rows_of(self, prints: Sequence[int]) -> dict[int, list[int]]:
         """The rows that hold each of these digests."""
         rows: dict[int, list[int]] = {}
@@ -247,8 +256,8 @@ class Gallery:
                 yield self._metric.embed(x[rows]), digests(x[rows].float()).tolist()
             return
         descriptor = self.model.image_descriptor()
-        for pixels in on_device(as_batch(queries), descriptor.size, self._entries.device):
-            yield self._metric.embed(descriptor(pixels)), digests(pixels).tolist()
+        for views in on_device(as_batch(queries), descriptor.sizes, self._entries.device):
+            yield self._metric.embed(descriptor(views)), digests(views[descriptor.size]).tolist()
 
     def _searchable(self, k: int = 1) -> Entries:
         if k < 1:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..core.embedding import row_blocks
 from ..core.precision import full_precision
-from ..evaluation.neighbors import TILE, largest, nearest, products
 from ..evaluation.shortlists import Shortlist, identity_distances
 from ..evaluation.verdicts import VERDICTS, Calibration, Judge, Uncalibrated
 from ..version1 import Thresholds
 from .answers import Candidate, Match, SearchResult
+from .codes import block_products
 from .entries import Entries
 
 MOST_CANDIDATES = 10
@@ -31,21 +31,6 @@ def judge_of(
     if calibration is None or trained is None:
         return calibration or Uncalibrated()
     return calibration.for_gallery(trained / images)
-
-
-def nearest_entries(entries: Entries, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest inner products with query vectors, and their rows: both (Q, k)."""
-    if len(queries) * len(entries) <= TILE:
-        # One selection for all blocks: NumPy's and torch's threads are slow to take turns.
-        return largest(_products(entries, queries), k)
-    values, rows, start = [], [], 0
-    for block in entries.blocks:
-        best, index = nearest(queries.to(block), block, k)
-        values.append(best)
-        rows.append(index + start)
-        start += len(block)
-    best, index = torch.cat(values, 1).topk(min(k, start))
-    return best, torch.cat(rows, 1).gather(1, index)
 
 
 def answer(
@@ -79,7 +64,7 @@ def answer(
 
 def _products(entries: Entries, queries: Tensor) -> Tensor:
     with full_precision(entries.blocks[0].device):
-        return torch.cat([products(block, queries.to(block)) for block in entries.blocks])
+        return torch.cat([block_products(block, queries) for block in entries.blocks])
 
 
 def _result(

@@ -1,6 +1,6 @@
 """The features of a data set's rows, made when they are needed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from ..data.dataset import ReIDData
 from ..data.images import digests, stream_images
 from ..data.rows import Rows
 from ..descriptors import Descriptor
+from ..fitting.methods import fit_guessed, fit_rows
+from ..metric import MCEKISS
 from .extraction import collect, on_device
 
 #: Decoded images and features are kept on the CPU if they fit in so many bytes, else made again.
@@ -72,8 +74,8 @@ class Source:
             batches = (self._features[index[block]].to(self.device) for block in blocks)
         else:
             assert self.descriptor is not None
-            describe = self.descriptor
-            batches = (describe(p) for p in on_device(self.images(own), describe.size, self.device))
+            views = on_device(self.images(own), self.descriptor.sizes, self.device)
+            batches = (self.descriptor(batch) for batch in views)
         for x in batches:
             yield places[: len(x)], x
             places = places[len(x) :]
@@ -85,10 +87,31 @@ class Source:
         pieces = ((places, then(x)) for places, x in self.read(rows))
         return assemble(pieces, blank, self.distributed)
 
-    def training_rows(self, rows: np.ndarray) -> Rows:
+    def fit(
+        self, metrics: Sequence[MCEKISS], rows: np.ndarray, rate: float | None, unlabelled: bool
+    ) -> None:
+        """Fit each metric on these rows. With `unlabelled`, nothing is taken from their ids."""
         self.keep_features(rows)
-        labels = self.data.labels(rows)
-        return Rows.of(lambda n: self.read(rows[n.numpy()]), self._like, labels, self.distributed)
+        ids, *views = self.data.labels(rows)
+        if unlabelled and (groups := self.data.groups) is not None:
+            views[1] = np.where(
+                groups == "", np.char.add("image ", np.arange(len(groups)).astype(str)), groups
+            )[rows]
+
+        def training(ids: Any) -> Rows:
+            labels = ids, *views
+            return Rows.of(
+                lambda n: self.read(rows[n.numpy()]), self._like, labels, self.distributed
+            )
+
+        def take(some: np.ndarray, then: Callable[[Tensor], Tensor]) -> Tensor:
+            return self.features(rows[some], then)
+
+        for metric in metrics:
+            if unlabelled:
+                fit_guessed(metric, take, len(rows), views, training, rate)
+            else:
+                fit_rows(metric, training(ids), None, rate)
 
     def images(self, rows: np.ndarray) -> Any:
         """The rows' pixels if they were kept, else their paths."""
@@ -99,10 +122,11 @@ class Source:
 
     def _scan(self, own: np.ndarray, descriptor: Descriptor) -> None:
         size = descriptor.size
-        keep = self._pixels is None and len(own) * 3 * size[0] * size[1] <= PIXEL_BUDGET
+        keep = self._pixels is None and descriptor.sizes == [size]
+        keep = keep and len(own) * 3 * size[0] * size[1] <= PIXEL_BUDGET
         kept = torch.empty((len(own) * keep, 3, *size), dtype=torch.uint8, device=CPU)
         found: list[int] = []
-        batches = stream_images(self.images(own), size)
+        batches = (views[size] for views in stream_images(self.images(own), [size]))
         with fail_together(self.distributed):
             for pixels in track(batches, "reading", -(-len(own) // 256)):
                 if keep:

@@ -40,7 +40,7 @@ def render_page(results: Results, cmc_png: bytes) -> str:
         _list(results.notes),
         f'<div class="table">{results.html_table()}</div>',
         _list(results.open_set_lines()),
-        _image(cmc_png, "png", "Cumulative match curves", 'class="plot"'),
+        _image(cmc_png, "png", "Cumulative match curves", 'class="plot"') * bool(cmc_png),
     ]
     for method, (trial, *others) in results.methods.items():
         body.append(f"<h2>{escape(method)}{', first trial' * bool(others)}</h2>")

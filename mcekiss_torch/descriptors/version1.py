@@ -1,7 +1,6 @@
-"""Neural networks as descriptors: a frozen timm backbone, or any module of the user's."""
+"""The networks of version-1 models, whose galleries hold vectors of exactly these features."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,16 +11,13 @@ from ..core.devices import default_device
 from ..core.parts import Part, as_parts
 from ..core.pixels import DEFAULT_SIZE
 from .base import Descriptor, strip_parts
+from .torch_networks import evaluating, import_timm
 
 STRIPES = 8
 
 
 class ModuleDescriptor(Descriptor):
-    """Any module that maps float images (B, 3, *size) in [0, 1] to features (B, ...).
-
-    The module runs in evaluation mode on the device where it is. Its `parts`, if it has any, are
-    kept. A model file holds neither its code nor its weights: pass it to `ReIDModel.load`.
-    """
+    """A module that maps float images (B, 3, *size) in [0, 1] to features (B, ...)."""
 
     name = "module"
 
@@ -42,7 +38,7 @@ class ModuleDescriptor(Descriptor):
 
     def _run(self, images: Tensor) -> Tensor:
         weight = next(self.module.parameters(), images)
-        with _evaluating(self.module), default_device(weight.device):
+        with evaluating(self.module), default_device(weight.device):
             features: Tensor = self.module(images.to(weight))
         return features.flatten(1)
 
@@ -56,10 +52,9 @@ class TimmDescriptor(Descriptor):
 
     cpu_batch, gpu_batch = 8, 256
 
-    def __init__(self, model: str, size: Sequence[int] = DEFAULT_SIZE) -> None:
+    def __init__(self, name: str, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__(size)
-        self.name = f"timm:{model}"
-        self.network = _load_backbone(model)
+        self.name, self.network = name, _load_backbone(name.removeprefix("timm:"))
         config = self.network.pretrained_cfg
         self._mean, self._std = config["mean"], config["std"]
         self.parts = strip_parts(self.name, self.network.feature_info.channels(), STRIPES, (3, 5))
@@ -80,10 +75,7 @@ class TimmDescriptor(Descriptor):
 
 
 def _load_backbone(model: str) -> Any:
-    try:
-        import timm
-    except ImportError as error:
-        raise ImportError(f"timm:{model} needs timm: install the `timm` extra") from error
+    timm = import_timm(f"timm:{model}")
     if not timm.is_model(model):
         raise ValueError(f"timm has no model {model!r}; one that it has is resnet50.a1_in1k")
     # Building a network draws its initial weights from the global random state.
@@ -95,17 +87,4 @@ def _load_backbone(model: str) -> Any:
             network: Any = timm.create_model(model, True, features_only=True, out_indices=stages)
         except RuntimeError as error:
             raise ValueError(f"timm could not load {model!r}: {error}") from error
-    if hasattr(getattr(network, "model", None), "pos_embed"):
-        raise ValueError(f"{model!r} takes one fixed image size: choose a convolutional backbone")
     return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    modes = [(child, child.training) for child in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for child, training in modes:
-            child.training = training
