@@ -16,6 +16,8 @@ from .inputs import VIPER
 PUBLISHED = "--data {viper} --splits {splits}"
 PAPER = f"evaluate {PUBLISHED} --features paper"
 FEW = "--data {viper} --train-ids 100 --trials 10"
+SEVENTY_FIVE = "--data {market} --features {osnet} --splits {few}"
+DINO = "timm:vit_small_patch14_dinov2.lvd142m"
 RUNS = {
     "paper": f"{PAPER} --methods euclidean,cosine,kiss,mce-paper,smoothed,mce",
     "like-for-like": "paper --data {viper}",
@@ -29,6 +31,15 @@ RUNS = {
     "lomo": f"evaluate {PUBLISHED} --features lomo --methods xqda",
     "gog": f"evaluate {PUBLISHED} --features gog --methods xqda",
     "resnet50": f"evaluate {PUBLISHED} --features default,timm:resnet50.a1_in1k",
+    "osnet": f"evaluate {PUBLISHED} --features {{osnet}} --methods cosine,mce",
+    "osnet-256": f"evaluate {PUBLISHED} --features {{osnet}} --dims 256",
+    "default-osnet": f"evaluate {PUBLISHED} --features default,{{osnet}}",
+    "default-dino": f"evaluate {PUBLISHED} --features default,{DINO}",
+    "market-75": f"evaluate {SEVENTY_FIVE} --methods cosine,mce",
+    "market-75-256": f"evaluate {SEVENTY_FIVE} --dims 256",
+    "market-unlabelled": "train --data {market} --features {osnet} --unlabelled",
+    "market-unlabelled-256": "train --data {market} --features {osnet} --unlabelled --dims 256",
+    "market-osnet": "train --data {market} --features default,{osnet}",
     "paper-whole": f"evaluate {PUBLISHED} --features paper-whole --methods smoothed",
     "gog-fast": f"evaluate {PUBLISHED} --features gog-fast --methods smoothed",
 }
@@ -42,6 +53,8 @@ def main() -> None:
     parser.add_argument("--viper", default=VIPER)
     parser.add_argument("--splits", default=VIPER.parent / "viper_splits.json")
     parser.add_argument("--market", help="without it the Market-1501 runs are skipped")
+    parser.add_argument("--osnet", default=VIPER.parent / "osnet_x0_25_msmt17.onnx")
+    parser.add_argument("--people", type=Path, default=VIPER.parent / "market_75_ids.txt")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", help="keep each run's outputs below this folder")
     options = parser.parse_args()
@@ -58,7 +71,11 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.runs or [n for n in RUNS if options.market or "market" not in n]:
-            out = Path(options.out or scratch, name)
+            out, options.few = Path(options.out or scratch, name), Path(scratch, "few.json")
+            if "{few}" in RUNS[name]:
+                tested = {path.name[:4] for path in Path(options.market, "query").glob("*.jpg")}
+                split = {"train": options.people.read_text().split(), "test": sorted(tested)}
+                options.few.write_text(json.dumps([split]))
             words = [word.format(**vars(options)) for word in shlex.split(RUNS[name])]
             command = [
                 sys.executable,

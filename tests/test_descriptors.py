@@ -154,7 +154,7 @@ def test_mirror_image_has_the_same_features(name, pixels):
     ("images", "cause"),
     [
         (torch.zeros(3, 8, 8), "shape"),
-        (torch.zeros(1, 8, 8, 3), "shape"),
+        (torch.zeros(1, 8, 8, 4), "shape"),
         (torch.full((1, 3, 8, 8), 200.0), r"in \[0, 1\]"),
         (torch.full((1, 3, 8, 8), math.nan), r"in \[0, 1\]"),
         (torch.zeros(1, 3, 8, 8, dtype=torch.int64), "uint8"),

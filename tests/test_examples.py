@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import nbformat
+import numpy as np
 import pytest
 from nbclient import NotebookClient
 
+from examples import track
 from mcekiss_torch import demo_data
 from mcekiss_torch.cli import main
 from mcekiss_torch.cli.arguments import make_parser
@@ -27,6 +29,14 @@ def test_fine_tuning(processes):
     arguments = ["--steps", 2, "--backbone", "resnet10t", "--from-scratch"]
     printed = run_python(ROOT / "examples" / "finetune.py", *arguments, processes=processes)
     assert printed.count("Scores(rank1") == 1 and "synthetic" in printed
+
+
+def test_tracking(capsys):
+    tracks, axes = [], np.eye(3)
+    assert list(track.assign(tracks, axes[:2], 1.0)) == [0, 1]
+    assert list(track.assign(tracks, axes[[2, 0]], 1.0)) == [2, 0]
+    track.main()
+    assert capsys.readouterr().out.startswith("frame 0: people [0, 1] -> tracks [0, 1]")
 
 
 @pytest.mark.parametrize("name", ["paper", "your_embeddings"])

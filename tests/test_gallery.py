@@ -15,6 +15,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, Gallery, ReIDData, ReIDModel, demo_data, load_data
+from mcekiss_torch.core.embedding import byte_steps
 from mcekiss_torch.core.files import write_files
 from mcekiss_torch.descriptors.paper import PaperDescriptor
 from mcekiss_torch.reid import entries, storage
@@ -89,7 +90,9 @@ def test_a_gallery_is_saved_extended_and_searched_without_recomputing(model, tmp
     )
     gallery = Gallery.load(tmp_path / "g", model).add(tmp_path / "people")
     assert sum(described) == 4 and (gallery.paths, gallery.ids) == (expected.paths, expected.ids)
-    assert_close(gallery.vectors, expected.vectors, atol=1e-4, rtol=1e-4)
+    # In another batch, a number can round to the next byte.
+    errors, steps = (gallery.vectors - expected.vectors).abs(), byte_steps(expected.vectors[:, :-1])
+    assert (errors < 1.01 * steps).all() and (errors > 1e-4).float().mean() < 1e-3
     with pytest.raises(ValueError, match="gone.png"):
         gallery.add([paths[1], tmp_path / "gone.png"])
     assert len(gallery) == 8

@@ -58,7 +58,7 @@ def test_a_default_gallery_takes_under_4_kb_an_image_and_ranks_as_well(tmp_path)
     assert (tmp_path / "gallery").stat().st_size < 110 * 3800
     distances, index = Gallery.load(tmp_path / "gallery", metric).search_features(x[1::2], 110)
     expected = compact.embed(x[1::2]).distances(compact.embed(x[::2]))
-    assert (distances - expected.gather(1, index)).std() < 0.02 * expected.std()
+    assert (distances - expected.gather(1, index)).std() < 1e-3 * expected.std()
 
 
 @given(st.integers(1, 40), st.integers(2, 70), st.floats(1e-6, 1e6))

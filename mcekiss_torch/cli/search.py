@@ -50,13 +50,13 @@ def search(
     files = [
         file for query in queries for file in (list_gallery(Path(query), True) or [[query]])[0]
     ]
-    if absent := [file for file in files if not Path(file).exists()]:
-        raise FileNotFoundError(f"cannot read the query {name_some(absent)}: it does not exist")
     names = [", ".join(queries)] if same_person and queries else files
     if picture and len(names) > MOST_PICTURED:
         raise ValueError(f"--picture draws at most {MOST_PICTURED} queries, got {len(names):,}")
 
     loaded = ReIDModel.load(model, device=device)
+    if absent := [file for file in files if not Path(file).exists()]:
+        raise FileNotFoundError(f"cannot read the query {name_some(absent)}: it does not exist")
     size = loaded.image_descriptor().size
     enrolled = Gallery(loaded) if saved is None else Gallery.load(saved, loaded)
     enrolled.cross_camera = cross_camera or enrolled.cross_camera

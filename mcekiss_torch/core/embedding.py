@@ -17,7 +17,7 @@ class Embedding:
     """Rows z (N, R) under δ(q, g) = Σ_r weights_r (q_r − g_r)². No weights means Euclidean.
 
     A row's entry in `offsets` (N,) is taken off the distances to it when it is in a gallery.
-    Its entry in `rest` (N,) is δ(z, 0) in columns that were dropped, which no two rows share.
+    Its entry in `rest` (N,) is δ(z, 0) in what `compact` dropped, which no two rows share.
     """
 
     vectors: Tensor
@@ -37,11 +37,13 @@ class Embedding:
             [self.vectors, *(x[:, None] for x in (self.offsets, self.rest) if x is not None)]
         )
 
-    def only(self, columns: Tensor) -> "Embedding":
-        """These columns alone, with weights of ±1 so that their sizes say what they matter."""
-        kept = Embedding(self.vectors[:, columns])
-        if (weights := self.weights) is not None:
-            kept = Embedding(kept.vectors * weights[columns].abs().sqrt(), weights[columns].sign())
+    def compact(self, columns: Tensor) -> "Embedding":
+        """These columns alone, rounded to a byte each. Weights of ±1 make the error even."""
+        x, weights = self.vectors[:, columns], self.weights
+        if weights is not None:
+            x, weights = x * weights[columns].abs().sqrt(), weights[columns].sign()
+        step = byte_steps(x)
+        kept = Embedding(x + ((x / step).round() * step - x).detach(), weights)
         return replace(kept, offsets=self.offsets, rest=self.norms() - kept.norms())
 
     def __len__(self) -> int:
@@ -124,6 +126,11 @@ def embed_pair(
     # Far from the origin, q² + g² − 2qg would lose the distance to rounding.
     center = g.mean(0)
     return Embedding(q.to(g) - center), Embedding(g - center)
+
+
+def byte_steps(x: Tensor) -> Tensor:
+    """Per row, the step that spreads its numbers over a signed byte: (N, 1)."""
+    return x.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
 
 
 def row_blocks(rows: int, columns: int, entries: int = 1 << 24) -> list[slice]:

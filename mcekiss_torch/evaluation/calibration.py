@@ -26,6 +26,7 @@ USUAL_ODDS, ODDS_DEVIATIONS, LEAST_SLOPE = (1.5, -2.0), (0.7, 1.5), 0.1
 #: Few pairs of people seldom hold the lookalikes, so a gate aims lower by so many of them.
 GATE_CAUTION = 6
 GATE_RATES = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.5)
+MIXED = 0.5
 #: A longer lead says no more about the odds.
 LONGEST_LEAD = 10
 
@@ -50,8 +51,8 @@ class Rehearsal(NamedTuple):
     gallery_ids: Tensor
     #: Whether the metric never saw the query's identity, so that it can play a stranger: (Q,).
     unseen: Tensor
-    #: The gallery is of training images (1), of later ones (0) or of both kinds (0.5).
-    trained: float = 0.5
+    #: The gallery is of training images (1), of later ones (0) or of both kinds (`MIXED`).
+    trained: float = MIXED
 
 
 class _Searches(NamedTuple):
@@ -108,12 +109,18 @@ def calibrate(
     usual, most = np.quantile(present.own.numpy(), [0.5, CLEAR_SHARE]).tolist()
     near = (usual + nearest) / 2 if nearest > most else None
     limits, named = [own for own, _ in found], found[-1][1]
-    rates = [x for x in GATE_RATES if x * len(impostors) >= 2 * LEAST_EVENTS]
-    people = np.array([len(r.query_ids[r.unseen].unique()) for r in rehearsals if r.trained == 0.5])
-    events = np.array(rates) * (people * (people - 1) / 2).sum()
-    aimed = np.quantile(impostors.cpu().numpy(), rates * events / (events + GATE_CAUTION))
-    gates = np.stack([rates, aimed], 1).tolist()
+    gates = _gates(rehearsals, impostors)
     return Calibration(rate, softness, crowd, sizes.tolist(), limits, near, strangers, named, gates)
+
+
+def _gates(rehearsals: Sequence[Rehearsal], impostors: Tensor) -> list[list[float]]:
+    people = (len(r.query_ids[r.unseen].unique()) for r in rehearsals if r.trained == MIXED)
+    couples, distances = sum(n * (n - 1) / 2 for n in people), impostors.cpu().numpy()
+    return [
+        [rate, float(np.quantile(distances, rate / (1 + GATE_CAUTION / (rate * couples))))]
+        for rate in GATE_RATES
+        if rate * len(distances) / 2 >= LEAST_EVENTS
+    ]
 
 
 def _limits(

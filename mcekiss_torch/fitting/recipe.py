@@ -106,7 +106,7 @@ KNOWN_ROWS, SCALE_ROWS = 2048, 256
 #: Rows to sample, components per block, rounds of grouping, and the fewest rows to group.
 GUESS_ROWS, GUESS_RANK, GUESS_ROUNDS, LEAST_UNLABELLED = 1536, 256, 3, 8
 #: Σ₁ starts as so many times all the variance, over a floor of so many mean eigenvalues.
-FIRST_SPREAD, GUESS_FLOOR = 1.5, 0.5
+FIRST_SPREAD, GUESS_FLOOR = 1.5, 0.25
 #: A network's own output counts so much against another block.
 OUTPUT_WEIGHT = 2.5
 #: A camera's mean is shrunk as if it had so many more rows, all at the common mean.
@@ -114,7 +114,7 @@ CAMERA_INERTIA = 20
 #: Rows are levelled by how near this share of the others lie.
 GUESS_NEAR_SHARE = 0.05
 #: A match lies this many times as far below the middle distance as the nearest of Gaussian ones.
-GUESS_STRICTNESS = 1.3
+GUESS_STRICTNESS = 1.15
 #: Rows of one camera or group are set so many deviations farther apart.
 VIEW_PENALTY = 2.2
 

@@ -115,4 +115,4 @@ class FrozenMetric(nn.Module):
             z = project(reduced, self.factors, self.form, self.last)
             if self.offsets is not None:
                 z = replace(z, offsets=self.offsets(z, join(reduced)))
-        return z if self.columns is None else z.only(self.columns)
+        return z if self.columns is None else z.compact(self.columns)

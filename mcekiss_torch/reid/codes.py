@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..core.embedding import row_blocks
+from ..core.embedding import byte_steps, row_blocks
 from ..evaluation.neighbors import products
 
-LEVELS, TAIL_BYTES = 127, 8
+TAIL_BYTES = 8
 #: Codes become floats so many at a time, which stay in a CPU's cache.
 TILE = 1 << 20
 
@@ -14,7 +14,7 @@ TILE = 1 << 20
 def encode(vectors: Tensor) -> Tensor:
     """Gallery vectors (N, R + 1) -> int8 (N, R + 8)."""
     body, last = vectors.float().tensor_split([-1], 1)
-    step = body.abs().amax(1, keepdim=True).clamp_min(1e-30) / LEVELS
+    step = byte_steps(body)
     codes = (body / step).round_().to(torch.int8)
     return torch.cat([codes, torch.cat([step, last], 1).view(torch.int8)], 1)
 

@@ -1,0 +1,112 @@
+"""Networks on animals, and the fit beside fine-tuning. See docs/results.md."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+from pytorch_metric_learning import losses, miners
+from torch import nn
+
+import mcekiss_torch as mk
+from examples import finetune
+
+from . import catalogue
+from .accuracy import DINO
+from .harness import duration, print_header, print_row
+
+RESNET = "resnet18.a1_in1k"
+FRAMES_A_DAY, COW_SPLITS = 4, 3
+
+
+def scores(data, x, query, gallery, metric):
+    views = data.cameras if data.groups is None else data.groups
+    labels = data.ids[query], data.ids[gallery], views[query], views[gallery]
+    found = mk.evaluate_features(x[query], x[gallery], *labels, metric=metric)
+    return np.array([100 * found.cmc[0], 100 * found.mean_ap])
+
+
+def cows(options):
+    """Half of the cows train. Each frame of the others searches their frames of other days."""
+    data = catalogue.cows(options.data)
+    units, random = data.units(), np.random.default_rng(0)
+    days = (random.permutation(np.flatnonzero(units == unit)) for unit in np.unique(units))
+    rows = np.concatenate([frames[:FRAMES_A_DAY] for frames in days])
+    data = mk.ReIDData(data.ids[rows], data.paths[rows], groups=data.groups[rows])
+    descriptor = mk.make_descriptor(f"default,{DINO}")
+    x = mk.extract(data.paths, descriptor)
+    print_header(f"{len(rows):,} frames", "rank-1", "mAP")
+    for method in ("cosine", "mce"):
+        found = []
+        for split in mk.make_splits(data, COW_SPLITS):
+            train, test = split.train, np.setdiff1d(np.arange(len(data)), split.train)
+            metric = mk.MCEKISS(parts=descriptor.parts, method=method)
+            metric.fit(x[train], data.ids[train], groups=data.groups[train])
+            found.append(scores(data, x, test, test, metric.freeze()))
+        print_row(method, *(f"{value:.1f}" for value in np.mean(found, 0)))
+
+
+class BothLosses(nn.Module):
+    """Batch-hard triplet on the features, and cross-entropy behind a batch-norm neck."""
+
+    def __init__(self, width, identities):
+        super().__init__()
+        self.neck, self.classifier = nn.BatchNorm1d(width), nn.Linear(width, identities, False)
+        self.triplet, self.miner = losses.TripletMarginLoss(0.3), miners.BatchHardMiner()
+
+    def forward(self, x, ids):
+        x = x.float()
+        guessed = F.cross_entropy(self.classifier(self.neck(x)), ids, label_smoothing=0.1)
+        return guessed + self.triplet(x, ids, self.miner(x, ids))
+
+
+def fine_tuning(options):
+    """Both see the same people at the same size. The times run from files to a trained model."""
+    data, device = mk.load_data(options.data), torch.device("cpu")
+    (split,) = mk.make_splits(data)
+    train = split.train[np.isin(data.ids[split.train], options.people.read_text().split())]
+    test = np.r_[split.query, split.gallery]
+    print_header("ResNet-18", "rank-1", "mAP", "training")
+
+    def report(name, features, metric, seconds):
+        x = features.new_zeros((len(data), features.shape[1]))
+        x[test] = features
+        found = scores(data, x, split.query, split.gallery, metric)
+        print_row(name, *(f"{value:.1f}" for value in found), duration(seconds))
+
+    start, descriptor = time.perf_counter(), mk.make_descriptor(f"timm:{RESNET}", finetune.SIZE)
+    x = mk.extract(data.paths[train], descriptor)
+    metric = mk.MCEKISS(parts=descriptor.parts).fit(x, data.ids[train], data.cameras[train])
+    seconds = time.perf_counter() - start
+    report(
+        "frozen, with the fit", mk.extract(data.paths[test], descriptor), metric.freeze(), seconds
+    )
+
+    torch.manual_seed(0)
+    start, network = time.perf_counter(), timm.create_model(RESNET, True, num_classes=0)
+    loss = BothLosses(network.num_features, len(np.unique(data.ids[train])))
+    network.loss = loss  # So that its weights are trained too.
+    network.to(memory_format=torch.channels_last)
+    pixels = finetune.images(data, train)
+    finetune.fine_tune(network, loss, pixels, data.ids[train], options.steps, device, bf16=True)
+    seconds, with_neck = time.perf_counter() - start, nn.Sequential(network, loss.neck)
+    x = finetune.embed(with_neck, finetune.images(data, test), device, bf16=True)
+    report(f"fine-tuned for {options.steps} steps", x, None, seconds)
+
+
+def main():
+    runs = {"cows": cows, "fine-tuning": fine_tuning}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", choices=runs)
+    parser.add_argument("data", help="the Cattle-ID set's datasets_v2, or Market-1501's folder")
+    parser.add_argument("--people", type=Path, help="fine-tuning: a file of training ids")
+    parser.add_argument("--steps", type=int, default=600, help="of fine-tuning")
+    options = parser.parse_args()
+    runs[options.run](options)
+
+
+if __name__ == "__main__":
+    main()
