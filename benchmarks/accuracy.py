@@ -74,7 +74,10 @@ def main() -> None:
             out, options.few = Path(options.out or scratch, name), Path(scratch, "few.json")
             if "{few}" in RUNS[name]:
                 tested = {path.name[:4] for path in Path(options.market, "query").glob("*.jpg")}
-                split = {"train": options.people.read_text().split(), "test": sorted(tested)}
+                split = {
+                    "train": [*map(int, options.people.read_text().split())],
+                    "test": [*tested],
+                }
                 options.few.write_text(json.dumps([split]))
             words = [word.format(**vars(options)) for word in shlex.split(RUNS[name])]
             command = [

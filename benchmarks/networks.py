@@ -67,7 +67,7 @@ def fine_tuning(options):
     """Both see the same people at the same size. The times run from files to a trained model."""
     data, device = mk.load_data(options.data), torch.device("cpu")
     (split,) = mk.make_splits(data)
-    train = split.train[np.isin(data.ids[split.train], options.people.read_text().split())]
+    train = split.train[np.isin(data.ids[split.train].astype(int), np.loadtxt(options.people))]
     test = np.r_[split.query, split.gallery]
     print_header("ResNet-18", "rank-1", "mAP", "training")
 

@@ -12,7 +12,7 @@ from . import recipe, steps
 from .closed_form import ClosedForms, Shape, finish
 from .folds import Out, Survey
 from .marks import Marks, improves, marks_alone
-from .narrowing import narrow, weightiest_columns
+from .narrowing import narrow
 from .offsets import Search, make_cohort, offset_weights
 from .rehearsal import rehearse
 from .shapes import choose_shape
@@ -152,8 +152,7 @@ class Candidate:
         for each, cohort in zip([metric, *self.metrics, *others], cohorts, strict=True):
             each.form, each.cohort, cohort.weights = self.form, cohort, self.marks.offset_weights
         metric.report = replace(report, form=self.form, **vars(self.shape))
-        if narrow(finish(metric), self.survey, None, dims).frame is None:
-            cohorts[0].kept = weightiest_columns(metric, self.survey)
+        narrow(finish(metric), self.survey, None, dims)
         return rehearse(metric, self.task.rate, self.survey, self.metrics + others)
 
     def _marks(self, metrics: Iterable[MCEKISS]) -> Marks:

@@ -16,7 +16,7 @@ from .baselines import PLAIN_FORMS, plain_metric
 from .candidate import Candidate
 from .folds import Survey
 from .marks import Marks, improves
-from .narrowing import narrow
+from .narrowing import for_galleries, narrow
 from .offsets import Search
 from .pca import wide_reductions
 from .rehearsal import rehearse
@@ -47,7 +47,7 @@ def fit_default(task: Task, parts: Sequence[Part]) -> MCEKISS:
             return candidate.final()
         return _as_winner(plain[rival], rival, candidate)
 
-    metric = once(learn)
+    metric = once(lambda: for_galleries(learn(), survey))
     if getattr(metric.report, f"{rival}_won"):
         survey = task.sample()
         metric.frame = narrow(plain[rival], survey, None, task.settings.dims).frame
@@ -64,7 +64,7 @@ def _judge_plain(plain: dict[str, MCEKISS], sample: Survey) -> tuple[str, Marks,
     # Raw rows are wide, so only one fold of them is held at a time.
     for fold in itertools.chain(sample.folds(), [pooled]):
         for name, metric in plain.items():
-            found[name].append(Marks.of([Search.of(fold, metric, None)], no_offsets))
+            found[name].append(Marks.of([Search.of(fold, metric)], no_offsets))
     cosine, euclidean = (torch.cat([marks.alone for marks in own]) for own in found.values())
     # The length of a wide row is mostly noise, and of a narrow one mostly not.
     wide = plain["cosine"].reductions[0].width >= recipe.WIDE_BLOCK

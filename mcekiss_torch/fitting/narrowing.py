@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..core.devices import release_memory
 from ..core.precision import inner
 from ..metric import MCEKISS
 from ..metric.frozen import Frame, project
@@ -33,17 +34,18 @@ def narrow(metric: MCEKISS, survey: Survey, out: Out, dims: int | None) -> MCEKI
     return metric
 
 
-def weightiest_columns(metric: MCEKISS, survey: Survey) -> Tensor | None:
-    """1 for the frozen vectors' columns that add most to δ, of training rows and of new ones."""
-    assert metric.cohort is not None
-    if metric.cohort.rows.shape[1] <= recipe.GALLERY_COLUMNS // 4:
-        return None  # Even as floats they fit.
+def for_galleries(metric: MCEKISS, survey: Survey) -> MCEKISS:
+    """Mark the frozen vectors' columns that add most to δ, of training rows and of new ones."""
+    if metric.cohort is None or metric.frame or 4 * (metric.width or 0) <= recipe.GALLERY_COLUMNS:
+        return metric
+    release_memory()
     factors, shares = metric.factors(narrow=True), []
     for x in (_sample(survey, None), metric.cohort.rows):
         z = project((reduce(x) for reduce in metric.reductions), factors, metric.form)
         shares.append(z.weighted().mul(z.vectors).abs().mean(0))
     order = (shares[0] + shares[1]).argsort(descending=True, stable=True)
-    return (order.argsort() < recipe.GALLERY_COLUMNS).to(x)
+    metric.cohort.kept = (order.argsort() < recipe.GALLERY_COLUMNS).to(x)
+    return metric
 
 
 def _sample(survey: Survey, out: Out) -> Tensor:

@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 from ..metric import MCEKISS
 from ..metric.cohort import Cohort
 from . import recipe
 from .closed_form import Shape
 from .folds import Fold, Out
 from .marks import Marks, improves, marks_alone
-from .offsets import Search
+from .offsets import Search, offset_weights
 
 
 def choose_shape(
@@ -22,14 +24,16 @@ def choose_shape(
     free_floor: bool,
 ) -> Shape:
     """Change one choice at a time, for a clear gain that costs held-out people nothing."""
-    weights, most, before = cohorts[0].weights, recipe.MOST_FLOOR, None
+    start, most, before = cohorts[0].weights, recipe.MOST_FLOOR, None
     alone = cache(lambda shape: marks_alone(folds, (metric(shape, fold.out) for fold in folds)))
 
     @cache
-    def overall(shape: Shape) -> Any:
+    def overall(shape: Shape) -> Tensor:
         metrics = (metric(shape, fold.out) for fold in folds)
-        used = cohorts if weights.any() else [None] * len(folds)
-        return Marks.of(list(map(Search.of, folds, metrics, used)), weights).overall
+        if not start.any():  # Trained rows lie like later ones, so offsets would change no choice.
+            return Marks.of(list(map(Search.of, folds, metrics)), start).overall
+        searches = list(map(Search.of, folds, metrics, cohorts))
+        return Marks.of(searches, offset_weights(searches, start)).overall
 
     def best(shape: Shape, name: str, values: Sequence[Any]) -> Shape:
         others = [replace(shape, **{name: value}) for value in values]
