@@ -16,6 +16,7 @@ from torch import nn
 
 import mcekiss_torch as mk
 from examples import finetune
+from mcekiss_torch.descriptors.version1 import TimmDescriptor
 
 from .harness import print_header, print_row
 
@@ -76,7 +77,7 @@ def by_cosine_and_metric(data, split, x):
 def frozen(data, split, options):
     x = data.features
     if x is None:
-        x = mk.extract(data.paths, mk.make_descriptor(f"timm:{BACKBONE}"), options.device)
+        x = mk.extract(data.paths, TimmDescriptor(f"timm:{BACKBONE}"), options.device)
     x = x.to(options.device)
     print_header("frozen features", "Euclidean mAP", "MCEKISS().fit mAP")
     print_row(BACKBONE, *(f"{value:.1f}" for value in by_cosine_and_metric(data, split, x)))

@@ -38,8 +38,8 @@ def make_descriptor(
     alone = len(_members(features)) == 1
 
     def network(source: Any, own: Any) -> Descriptor:
-        runner = open_network(source, own or (size if alone else None))  # type: ignore[arg-type]
-        return Network(runner, size=own or (size if alone or not runner.size else None))
+        runner = open_network(source, wanted := own or (size if alone else None))
+        return Network(runner, size=wanted or (None if runner.size else size))
 
     return build(features, size or DEFAULT_SIZE, network)
 
@@ -65,7 +65,7 @@ def _member(item: Any, size: Sequence[int], network: Opener) -> Descriptor:
     if item == "default" or len(_members(item)) > 1:
         return build(DEFAULT_FEATURES if item == "default" else item, size, network)
     stem, _, ending = item.rpartition("-")
-    if ending in ("sym", "whole") and stem.partition("-")[0] != "default":
+    if ending in ("sym", "whole") and stem != "default":
         descriptor = _member(stem, size, network)
         if ending == "sym":
             return Symmetric(descriptor)

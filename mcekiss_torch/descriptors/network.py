@@ -44,8 +44,7 @@ class Network(Descriptor):
         std: Sequence[float] | float | None = None,
         layers: Sequence[str] | None = None,
     ) -> None:
-        wanted = None if size is None else checked_size(size, self.sides)
-        runner = network if isinstance(network, Runner) else open_network(network, wanted)
+        runner = network if isinstance(network, Runner) else open_network(network, size)
         super().__init__()
         self.runner, self.name = runner, runner.name
         self.cpu_batch = runner.cpu_batch
@@ -54,7 +53,7 @@ class Network(Descriptor):
             torch.as_tensor(own if own is not None else other).double().expand(3).tolist()
             for own, other in zip(given, usual, strict=True)
         )
-        known = wanted or runner.size
+        known = size or runner.size
         self._try([known] if known else runner.usual_sizes, layers)
         guesses = [f"images of {self.size[0]} x {self.size[1]}"] * (not known)
         if mean is None and std is None and runner.scaling is None:
@@ -115,7 +114,7 @@ class Network(Descriptor):
         mean, std = images.new_tensor([self.mean, self.std])[:, :, None, None]
         return (images - mean) / std
 
-    def _try(self, sizes: Sequence[Size], layers: Sequence[str] | None) -> None:
+    def _try(self, sizes: Sequence[Sequence[int]], layers: Sequence[str] | None) -> None:
         """Take the first of these sizes at which it runs."""
         batch, errors = self.runner.batch, []
         for size in sizes:
@@ -160,12 +159,14 @@ class Network(Descriptor):
         self.parts = as_parts(declared) if declared else _parts(self.name, channels, self._width)
 
 
-def open_network(source: Any, size: Size | None, files: Mapping[str, bytes] = {}) -> Runner:  # noqa: B006
+def open_network(
+    source: Any, size: Sequence[int] | None, files: Mapping[str, bytes] | None = None
+) -> Runner:
     """With `files`, which a model carries, nothing is read from the place that the name gives."""
     if not isinstance(source, str | os.PathLike):
         return ModuleRunner(source)
     if (name := os.fspath(source)).startswith("timm:"):
-        return TimmRunner(name, size, files)
+        return TimmRunner(name, checked_size(size, Network.sides) if size else None, files)
     content = files[FILE] if files else read_onnx(Path(name).expanduser())
     return OnnxRunner(Path(name).stem.replace(",", " ") + ".onnx", content)
 

@@ -51,7 +51,7 @@ def restore(saved: Mapping[str, Any], files: Mapping[str, bytes], features: Feat
         own = own if features is None else {}
         if features is None and not own and (source.startswith(LOCAL) or source[:5] != "timm:"):
             raise ValueError(f"it does not hold its network, {source}")
-        runner = open_network(source, tuple(settings["size"]), own)
+        runner = open_network(source, settings["size"], own)
         return Network(runner, **{k: v for k, v in settings.items() if k != "signature"})
 
     # Version 1 hashed its weights' names, which depend on how the list was nested.

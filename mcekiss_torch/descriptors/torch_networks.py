@@ -116,7 +116,7 @@ class TimmRunner(ModuleRunner):
 
     network: Any
 
-    def __init__(self, name: str, size: Size | None, files: Mapping[str, bytes]) -> None:
+    def __init__(self, name: str, size: Size | None, files: Mapping[str, bytes] | None) -> None:
         if files:
             with tempfile.TemporaryDirectory() as folder:
                 for file in ("config.json", "model.safetensors"):

@@ -86,7 +86,7 @@ class Calibration:
     strangers: float
     strangers_named: float
     #: Rates, each with the δ below which that share of pairs of different people lie.
-    gates: Sequence[Sequence[float]]
+    gates: Sequence[Sequence[float]] = ()
     #: The share of training images in the gallery that is judged, or a half if that is not known.
     trained: float = 0.5
     #: Whether the identities were guessed. Those are the easy ones, so `new` would not be safe.

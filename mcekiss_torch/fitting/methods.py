@@ -12,7 +12,7 @@ from ..core.devices import CPU, default_device
 from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
 from ..core.parts import whole
 from ..core.precision import full_precision
-from ..data.rows import Rows, checked_pairs, tensor_rows, working_type
+from ..data.rows import Rows, checked_batch, checked_pairs, tensor_rows, working_type
 from ..evaluation.calibration import Rehearsal, calibrate, independent_searches
 from ..evaluation.doubts import Doubts
 from ..evaluation.verdicts import check_rate
@@ -71,6 +71,20 @@ def fit_guessed(
     with _fitting_mode(CPU):
         ids = guess_ids(take, count, metric.parts, views[0], views[1], metric.settings.seed)
     return mark_guessed(fit_rows(metric, rows(ids), None, rate), ids)
+
+
+def fit_unlabelled(
+    metric: MCEKISS, features: Any, views: Sequence[Any], rate: float | None, anchor: Tensor
+) -> Any:
+    x = checked_batch(features, (None, *views), "training")
+
+    def take(rows: Any, then: Callable[[Tensor], Tensor]) -> Tensor:
+        blocks = torch.from_numpy(rows).split(recipe.SEARCH_ROWS)
+        return torch.cat([then(x[block]).cpu() for block in blocks])
+
+    return fit_guessed(
+        metric, take, len(x), views, lambda ids: tensor_rows(x, (ids, *views), anchor), rate
+    )
 
 
 def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: Tensor) -> Any:

@@ -157,18 +157,9 @@ class MCEKISS(nn.Module):
         false_accept_rate: float | None = None,
     ) -> Self:
         """`fit` on identities that are guessed by grouping the rows. Each needs several rows."""
-        from ..data.rows import checked_batch, tensor_rows
-        from ..fitting.methods import fit_guessed
+        from ..fitting.methods import fit_unlabelled
 
-        x = checked_batch(features, (None, cameras, groups), "training")
-
-        def take(rows: Any, then: Any) -> Tensor:
-            return torch.cat([then(x[some]).cpu() for some in torch.from_numpy(rows).split(1024)])
-
-        def rows(ids: Tensor) -> Any:
-            return tensor_rows(x, (ids, cameras, groups), self._anchor)
-
-        return fit_guessed(self, take, len(x), (cameras, groups), rows, false_accept_rate)
+        return fit_unlabelled(self, features, (cameras, groups), false_accept_rate, self._anchor)
 
     def fit_pairs(self, first: Matrix, second: Matrix, same: Labels) -> Self:
         """Fit the closed form on pairs of rows (N, D); `same` (N,) marks those of one person."""

@@ -79,7 +79,9 @@ def _features(descriptor: Any, images: Tensor) -> Tensor:
     if isinstance(descriptor, Concatenated):
         return torch.cat([_features(member, images) for member in descriptor.members], 1)
     if isinstance(descriptor, Symmetric):
-        return sum(_features(descriptor.base, x) for x in (images, images.flip(3))) / 2  # type: ignore[return-value]
+        return _features(descriptor.base, images).lerp(
+            _features(descriptor.base, images.flip(3)), 0.5
+        )
     return descriptor.features(images)
 
 
