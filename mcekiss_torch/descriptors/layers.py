@@ -11,8 +11,9 @@ from torch import Tensor
 from ..core.pixels import Size
 
 STRIPES = 8
-#: A stripe is a Gaussian mean over its width, with this deviation: the sides are mostly background.
-CENTRE_WIDTH = 0.25
+#: A stripe is a Gaussian mean, with these deviations in image heights and widths. Soft edges
+#: forgive a shifted crop, and the sides are mostly background.
+STRIPE_HEIGHT, STRIPE_WIDTH = 0.07, 0.4
 #: The layers of a network that keeps one resolution, as shares of its depth.
 DEPTHS = (0.5, 0.75, 1.0)
 #: Finer maps than this are a stem's, and hold little more than the pixels do.
@@ -50,13 +51,17 @@ class Grid(NamedTuple):
             # A few tokens of a transformer are far longer than the rest.
             x = F.layer_norm(x[:, -self.height * self.width :], x.shape[2:])
             x = x.unflatten(1, (self.height, self.width))
-        across = (torch.arange(self.width, device=x.device) + 0.5) / self.width - 0.5
-        across = torch.softmax(-0.5 * (across / CENTRE_WIDTH) ** 2, 0)
-        rows = across @ (x.permute(0, 2, 3, 1) if self.kind == "chw" else x)
-        edges = torch.arange(STRIPES + 1, device=x.device)[:, None] * (self.height / STRIPES)
-        above = (edges - torch.arange(self.height, device=x.device)).clamp(0, 1)
-        means = ((above[1:] - above[:-1]) * (STRIPES / self.height) @ rows).flatten(1)
+        rows = _bells(1, self.width, STRIPE_WIDTH).to(x)[0] @ (
+            x.permute(0, 2, 3, 1) if self.kind == "chw" else x
+        )
+        means = (_bells(STRIPES, self.height, STRIPE_HEIGHT).to(x) @ rows).flatten(1)
         return means.sign() * means.abs().sqrt()
+
+
+def _bells(count: int, cells: int, deviation: float) -> Tensor:
+    """Gaussian weights (count, cells) that are evenly spaced along a side, and each sum to 1."""
+    centres, places = ((torch.arange(n) + 0.5) / n for n in (count, cells))
+    return torch.softmax(-0.5 * ((places - centres[:, None]) / deviation) ** 2, 1)
 
 
 def trunk(steps: Iterable[tuple[Sequence[Value], Sequence[Value]]], image: Value) -> list[Value]:
