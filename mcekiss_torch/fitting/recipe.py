@@ -103,10 +103,12 @@ GALLERY_COLUMNS = 3700
 KNOWN_ROWS, SCALE_ROWS = 2048, 256
 
 # A fit without labels.
-#: Rows to sample, components per block, rounds of grouping, and the fewest rows to group.
-GUESS_ROWS, GUESS_RANK, GUESS_ROUNDS, LEAST_UNLABELLED = 1536, 256, 3, 8
-#: Σ₁ starts as so many times all the variance, over a floor of so many mean eigenvalues.
-FIRST_SPREAD, GUESS_FLOOR = 1.5, 0.25
+#: Rows to sample, components per block, and the fewest rows to group.
+GUESS_ROWS, GUESS_RANK, LEAST_UNLABELLED = 1536, 256, 8
+#: Rounds of grouping: by nearness, which shows how large the groups are, and then by company.
+NEARNESS_ROUNDS, COMPANY_ROUNDS = 2, 2
+#: Σ₁ starts as so many times all the variance. The floor, in mean eigenvalues, and γ.
+FIRST_SPREAD, GUESS_FLOOR, GUESS_NEGATIVE_WEIGHT = 1.5, 0.25, 0.9
 #: A network's own output counts so much against another block.
 OUTPUT_WEIGHT = 2.5
 #: A camera's mean is shrunk as if it had so many more rows, all at the common mean.
@@ -117,6 +119,10 @@ GUESS_NEAR_SHARE = 0.05
 GUESS_STRICTNESS = 1.15
 #: Rows of one camera or group are set so many deviations farther apart.
 VIEW_PENALTY = 2.2
+#: A row's company is so many times a group's size, up to so many, with this penalty in its camera.
+COMPANY_FACTOR, MOST_COMPANY, CAMERA_PENALTY = 1.5, 21, 1.0
+#: It is averaged over this share of the nearest, in codes this wide. Groups overlap by the last.
+CLOSEST_SHARE, CODE_WIDTH, LEAST_OVERLAP = 0.2, 512, 0.4
 
 # The baselines. The paper fixes its 40 dimensions, and XQDA's authors the ridge.
 PAPER_PCA, PAPER_RANK, PAPER_XI, PAPER_STEPS, PAPER_LR = 40, 30, 0.03, 50, 0.1

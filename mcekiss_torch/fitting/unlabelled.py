@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.embedding import Embedding, distance_blocks, row_blocks
 from ..core.labels import Labels, encode
 from ..core.parts import Part, outer_blocks, plain_blocks, whole
 from ..core.precision import inner
 from ..core.progress import track
 from ..core.tensors import unit_rows
 from ..evaluation.doubts import Doubts
-from ..evaluation.grouping import group
 from ..evaluation.verdicts import Calibration
 from ..metric import MCEKISS, PairLabels
 from ..metric.statistics import Statistics, second_moment
 from . import recipe
+from .crowds import Crowd
 from .folds import reduce, seeded
 from .pca import fit_normalization, fit_projection
 
@@ -43,11 +42,16 @@ def guess_ids(
     views = [None if column is None else encode(column)[0] for column in (cameras, groups)]
     # A view that all rows share parts nothing.
     views = [None if view is None or not view.any() else view for view in views]
-    spreads = [recipe.FIRST_SPREAD * second_moment(y) for y in blocks]
-    for _ in track(range(recipe.GUESS_ROUNDS), "grouping"):
-        white = (_white(y, spread) for y, spread in zip(blocks, spreads, strict=True))
-        z = [_centred(y, views[0]) * weight for y, weight in zip(white, weights, strict=True)]
-        ids = _grouped(unit_rows(torch.cat(z, 1)), some, [v for v in views if v is not None])
+    spreads: list[Tensor | None] = [None] * len(blocks)
+    for turn in track(range(recipe.NEARNESS_ROUNDS + recipe.COMPANY_ROUNDS), "grouping"):
+        mapped = (_mapped(y, spread) for y, spread in zip(blocks, spreads, strict=True))
+        z = [_centred(y, views[0]) * weight for y, weight in zip(mapped, weights, strict=True)]
+        crowd = Crowd.of(unit_rows(torch.cat(z, 1)), some, *views)
+        if turn < recipe.NEARNESS_ROUNDS:
+            ids = crowd.by_nearness()
+            size = float(ids.bincount()[ids].float().median())
+        else:
+            ids = crowd.by_company(size)
         labels = replace(PairLabels(ids, views[0], views[1]).usable(), across=False)
         if len(labels.paired_identities()) < 2:
             raise ValueError(
@@ -87,10 +91,17 @@ def _reduced(
     return rows.split([reduction.rank for reduction in reductions], 1), weights
 
 
-def _white(y: Tensor, spread: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(spread.double())
-    floor = recipe.GUESS_FLOOR * y.square().mean().clamp_min(1e-30)
-    return inner(y, (vectors * (values.relu() + floor).rsqrt()).T.to(y))
+def _mapped(y: Tensor, same: Tensor | None) -> Tensor:
+    """Under the smoothed KISS metric of this Σ₁, in its psd form. Without one, mildly whitened."""
+    variance = second_moment(y)
+    floor = recipe.GUESS_FLOOR * y.square().mean().clamp_min(1e-30) * torch.eye(y.shape[1])
+    if same is None:
+        metric = (recipe.FIRST_SPREAD * variance + floor).inverse()
+    else:
+        different = (2 * variance + floor).inverse()
+        metric = (same.double() + floor).inverse() - recipe.GUESS_NEGATIVE_WEIGHT * different
+    values, vectors = torch.linalg.eigh(metric)
+    return inner(y, (vectors * values.relu().sqrt()).T.to(y))
 
 
 def _centred(y: Tensor, cameras: Tensor | None) -> Tensor:
@@ -100,16 +111,3 @@ def _centred(y: Tensor, cameras: Tensor | None) -> Tensor:
         sums = y.new_zeros((len(sizes), y.shape[1])).index_add_(0, cameras, y)
         y = y - (sums / (sizes + recipe.CAMERA_INERTIA))[cameras]
     return unit_rows(y)
-
-
-def _grouped(vectors: Tensor, some: Tensor, views: Sequence[Tensor]) -> Tensor:
-    """Nearly all pairs show two individuals, so a match is nearer than chance lets those come."""
-    z, near = Embedding(vectors), max(round(recipe.GUESS_NEAR_SHARE * len(some)), 4)
-    blocks = distance_blocks(z, z[some], row_blocks(len(z), len(some)))
-    levels = torch.cat([x.topk(near, largest=False).values[:, -1] for _, x in blocks])
-    usual = z[some].distances(z[some])[~torch.eye(len(some), dtype=torch.bool)]
-    middle, far = np.quantile(usual.numpy(), [0.5, 0.84]).tolist()
-    chance = float(torch.special.ndtri(torch.tensor(1 - 1 / len(z), dtype=torch.float64)))
-    limit = middle - recipe.GUESS_STRICTNESS * chance * (far - middle)
-    z = Embedding(vectors, offsets=levels - levels.mean())
-    return group(z, limit, views, recipe.VIEW_PENALTY * (far - middle))
