@@ -74,7 +74,7 @@ def test_codes_keep_a_vector_to_half_a_step(rows, width, scale):
 def test_a_gate_passes_about_the_share_of_strangers_asked_for():
     metric, (x, ids, _) = MCEKISS(form="cosine").fit(*people(150)), people(300, seed=1)
     distances, same = metric(x), ids[:, None] == ids
-    for rate in (0.01, 0.1):
+    for rate in (0.01, 0.1, 0.9):
         assert 0.6 * rate < (distances[~same] < metric.gate(rate)).float().mean() < 1.4 * rate
     with pytest.raises(ValueError, match="support a gate at rates from"):
         metric.gate(1e-7)

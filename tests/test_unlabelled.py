@@ -12,6 +12,7 @@ from mcekiss_torch import MCEKISS, Gallery, ReIDData, ReIDModel, evaluate_featur
 from mcekiss_torch.cli import main
 from mcekiss_torch.core.embedding import Embedding
 from mcekiss_torch.evaluation import grouping
+from mcekiss_torch.fitting.crowds import Crowd
 
 
 def seen_by_cameras(seed, identities=60):
@@ -75,7 +76,10 @@ def test_a_flat_folder_is_trained_on_grouped_and_trained_on_again(folders, tmp_p
         shutil.copy(path, flat / f"={path.parent.name}_{path.name}")
     training = ["train", "--data", str(flat), "--features", "paper", "--out", str(run)]
     assert main(training) == 1 and "--unlabelled" in capsys.readouterr().err
-    assert main([*training, "--unlabelled"]) == 0 and (run / "report.html").exists()
+    run.mkdir()
+    (run / "cmc.png").write_bytes(b"an earlier run's")
+    assert main([*training, "--unlabelled", "--overwrite"]) == 0
+    assert (run / "report.html").exists() and not (run / "cmc.png").exists()
     assert main(["group", "--model", str(run), str(flat), "--csv", str(table)]) == 0
     data = load_data(table)
     assert len(data) == 96 and 2 < len(set(data.ids)) < 96
@@ -91,6 +95,31 @@ def test_a_flat_folder_is_trained_on_grouped_and_trained_on_again(folders, tmp_p
 def test_a_model_groups_people_that_it_never_saw(model, folders):
     data = load_data(folders)
     assert adjusted_rand_score(data.ids, model.group(data.paths.tolist())) > 0.5
+
+
+def test_a_stray_image_does_not_decide_whether_a_folder_has_ids(folders, tmp_path):
+    named, flat, photos = tmp_path / "named", tmp_path / "flat", sorted(folders.glob("*/*"))
+    shutil.copytree(folders, named)
+    shutil.copy(photos[0], named / "stray.png")
+    data = load_data(named, unlabelled=True)
+    assert len(set(data.ids)) == 24 and "stray.png" in data.summary()
+    for path, place in zip(photos, ["later", "more", *[""] * 8], strict=False):
+        (flat / place).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, flat / place)
+    data = load_data(flat, unlabelled=True)
+    assert len(data) == 10 and not data.people.any()
+
+
+def test_company_finds_groups_that_no_one_distance_parts():
+    """Half of the individuals are lookalikes, who lie closer together than another's own rows."""
+    generator, ids = torch.Generator().manual_seed(0), torch.arange(240) // 8
+    scale = torch.where(ids < 15, 0.1, 1.0)[:, None]
+    x = torch.randn(30, 32, generator=generator)[ids]
+    x = scale * (x + 0.4 * torch.randn(x.shape, generator=generator))
+    crowd = Crowd.of(x, torch.arange(240), None, None)
+    assert adjusted_rand_score(ids, crowd.by_company(6)) > 0.9
+    for limit in (0.2, 0.5, 2, 8, 16, 32):
+        assert adjusted_rand_score(ids, grouping.group(Embedding(x), limit)) < 0.7
 
 
 def test_cameras_and_tracks_are_read_without_ids(folders, tmp_path):

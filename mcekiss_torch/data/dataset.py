@@ -78,17 +78,23 @@ class ReIDData:
             return None
         return self.cameras
 
-    def units(self) -> np.ndarray:
-        """Codes for what must stay together: an identity's group, or else a single image."""
+    def units(self, by_id: bool = True) -> np.ndarray:
+        """Codes for what must stay together: a group, or else a single image.
+
+        With `by_id`, two identities' groups of one name are two groups.
+        """
         if self.groups is None:
             return np.arange(len(self))
-        pairs = np.unique(np.stack([self.ids, self.groups], 1), axis=0, return_inverse=True)[1]
-        return np.where(self.groups == "", len(self) + np.arange(len(self)), pairs.ravel())
+        names = np.stack([self.ids, self.groups] if by_id else [self.groups], 1)
+        codes = np.unique(names, axis=0, return_inverse=True)[1]
+        return np.where(self.groups == "", len(self) + np.arange(len(self)), codes.ravel())
 
-    def labels(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, Tensor | None]:
+    def labels(
+        self, rows: np.ndarray, by_id: bool = True
+    ) -> tuple[np.ndarray, np.ndarray | None, Tensor | None]:
         """Ids, cameras and groups of some rows, as fitting and scoring take them."""
         views = self.views
-        groups = None if self.groups is None else torch.from_numpy(self.units()[rows])
+        groups = None if self.groups is None else torch.from_numpy(self.units(by_id)[rows])
         return self.ids[rows], None if views is None else views[rows], groups
 
     def name(self, row: int) -> str:

@@ -127,14 +127,14 @@ def _read_folder(root: Path, unlabelled: bool) -> ReIDData:
 
 
 def _read_without_ids(root: Path) -> ReIDData | None:
-    """Images that lie loose, or in a folder per camera with any tracks as its subfolders."""
+    """Images that mostly lie loose, or in a folder per camera with any tracks as its subfolders."""
     images, others = find_images(root)
     places = [path.relative_to(root).parts[:-1] for path in images]
-    cameras = groups = None
+    tops, cameras, groups = [place[0] for place in places if place], None, None
     if all(place and re.fullmatch(_CAMERA, place[0].lower()) for place in places):
-        cameras = np.array([place[0] for place in places])
+        cameras = np.array(tops)
         groups = np.array(["/".join(place) * (len(place) > 1) for place in places])
-    elif all(places) and len({place[0] for place in places}) > 1:
+    elif len(set(tops)) > 1 and 2 * len(tops) > len(images):
         return None
     if not images:
         return None

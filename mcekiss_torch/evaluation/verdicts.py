@@ -96,7 +96,7 @@ class Calibration:
         return replace(self, trained=trained)
 
     def gate(self, rate: float, extrapolate: bool = False) -> float:
-        """Below the least rate that was seen, it would follow a Gaussian tail."""
+        """Outside the rates that were seen, it follows a Gaussian tail."""
         check_rate(rate)
         rates, distances = np.array(self.gates).reshape(-1, 2).T
         if len(rates) < 2 or (rate < rates[0] and not extrapolate):
@@ -104,7 +104,8 @@ class Calibration:
             raise ValueError(f"the model's held-out pairs support a gate at {reach}, not {rate:g}")
         wanted, *known = map(NormalDist().inv_cdf, (rate, *rates))
         slope = (distances[-1] - distances[0]) / (known[-1] - known[0])
-        return float(np.interp(wanted, known, distances) + slope * min(wanted - known[0], 0))
+        outside = wanted - np.clip(wanted, known[0], known[-1])
+        return float(np.interp(wanted, known, distances) + slope * outside)
 
     def caveat(self, identities: int) -> str | None:
         if self.guessed:

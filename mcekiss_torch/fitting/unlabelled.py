@@ -1,4 +1,4 @@
-"""Guessing identities for a fit without labels: group, whiten within the groups, and repeat."""
+"""Guessing identities for a fit without labels: group, fit smoothed KISS on that, and repeat."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

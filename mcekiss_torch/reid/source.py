@@ -92,11 +92,7 @@ class Source:
     ) -> None:
         """Fit each metric on these rows. With `unlabelled`, nothing is taken from their ids."""
         self.keep_features(rows)
-        ids, *views = self.data.labels(rows)
-        if unlabelled and (groups := self.data.groups) is not None:
-            views[1] = np.where(
-                groups == "", np.char.add("image ", np.arange(len(groups)).astype(str)), groups
-            )[rows]
+        ids, *views = self.data.labels(rows, by_id=not unlabelled)
 
         def training(ids: Any) -> Rows:
             labels = ids, *views

@@ -24,4 +24,6 @@ def save_results(
     }
     files = {Path(folder, name): content for name, content in contents.items() if content}
     write_files(files, overwrite=overwrite)
+    if overwrite and not curves:  # An earlier run's would pass for this one's.
+        Path(folder, "cmc.png").unlink(missing_ok=True)
     return list(files)
