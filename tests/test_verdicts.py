@@ -150,6 +150,20 @@ def test_a_few_individuals_get_names_and_a_word_on_their_certainty(method, count
     assert count > 3 or "too few" in found[0].caveat
 
 
+@pytest.mark.parametrize("method", ["kiss", "mce-paper", "xqda", "mce"])
+def test_three_individuals_are_named_from_images_and_few_strangers_are(method):
+    x = PAPER(demo_data(24, 12).pixels).view(24, 12, -1)
+    ids, named, strangers = torch.arange(24) // 8, [], []
+    for known in torch.arange(12).split(3):
+        rows = x[known, :8].flatten(0, 1)
+        metric = MCEKISS(method=method, parts=PAPER.parts).fit(rows, ids, false_accept_rate=0.1)
+        gallery = Gallery(metric).add(rows, ids)
+        found = gallery.search_each(x[known, 8:].flatten(0, 1))
+        named += [result.identity == str(i // 4) for i, result in enumerate(found)]
+        strangers += list(verdicts(gallery, x[12:].flatten(0, 1)) == "known")
+    assert np.mean(named) > 0.3 and np.mean(strangers) < 0.2
+
+
 def test_kiss_names_few_strangers_among_its_own_training_images():
     data = demo_data(160, 2)
     x = PAPER(data.pixels)

@@ -1,5 +1,6 @@
 """Making a `Calibration` from searches whose answers are known."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,10 +39,12 @@ class Belief(NamedTuple):
     events: float
     #: It also grows by this over the false accepts that it rests on, to err on the safe side.
     margin: float
+    #: Few pairs of people understate the crowd's deviation. It grows by this over their number.
+    widening: float
 
 
 #: Scores with offsets have much the same tail on any data. Plain distances do not.
-WITH_OFFSETS, WITHOUT_OFFSETS = Belief(-0.3, 6, 0.4), Belief(0.7, 0.4, 0.0)
+WITH_OFFSETS, WITHOUT_OFFSETS = Belief(-0.3, 6, 0.4, 1.5), Belief(0.7, 0.4, 0.0, 0.5)
 
 
 class Rehearsal(NamedTuple):
@@ -109,13 +112,14 @@ def calibrate(
     usual, most = np.quantile(present.own.numpy(), [0.5, CLEAR_SHARE]).tolist()
     near = (usual + nearest) / 2 if nearest > most else None
     limits, named = [own for own, _ in found], found[-1][1]
-    gates = _gates(rehearsals, impostors)
+    people = [len(r.query_ids[r.unseen].unique()) for r in rehearsals if r.trained == MIXED]
+    crowd[1] *= 1 + belief.widening / max(math.comb(sum(people), 2), 1)
+    gates = _gates(impostors, sum(math.comb(count, 2) for count in people))
     return Calibration(rate, softness, crowd, sizes.tolist(), limits, near, strangers, named, gates)
 
 
-def _gates(rehearsals: Sequence[Rehearsal], impostors: Tensor) -> list[list[float]]:
-    people = (len(r.query_ids[r.unseen].unique()) for r in rehearsals if r.trained == MIXED)
-    couples, distances = sum(n * (n - 1) / 2 for n in people), impostors.cpu().numpy()
+def _gates(impostors: Tensor, couples: int) -> list[list[float]]:
+    distances = impostors.cpu().numpy()
     return [
         [rate, float(np.quantile(distances, rate / (1 + GATE_CAUTION / (rate * couples))))]
         for rate in GATE_RATES

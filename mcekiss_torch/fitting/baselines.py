@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.parts import Part, Span, outer_blocks, plain_blocks
+from ..data.rows import tensor_rows
 from ..metric import MCEKISS, FitReport, PairLabels, Reduction, Settings, Spectra
 from ..metric.paper import Batch, algorithm_one, on_shared_axes
 from ..metric.spectra import diagonalize
@@ -25,18 +26,18 @@ PLAIN_FORMS = {"cosine": "cosine", "euclidean": "psd"}
 
 
 def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
-    settings, method, survey = task.settings, task.settings.method, task.sample()
-    reduction = None
-    if settings.pca or method not in PLAIN_FORMS:
-        rank = settings.pca or (recipe.XQDA_PCA if method == "xqda" else recipe.PAPER_PCA)
+    settings, method = task.settings, task.settings.method
+    if method in PAPER_METHODS:
+        return _fit_paper(task)
+    survey, reduction = task.sample(), None
+    if settings.pca or method == "xqda":
+        rank = settings.pca or recipe.XQDA_PCA
         blocks = outer_blocks(parts) if parts and method == "xqda" else None
         reduction = task.rows.once(lambda: _pca(survey.features, rank, survey.device, blocks))
-        survey, across = survey.reduced([reduction]), method not in PAPER_METHODS
-        survey = task.survey(survey, [reduction], balanced=False, across=across)
+        survey = survey.reduced([reduction])  # This frees the raw rows before the long pass.
+        survey = task.survey(survey, [reduction], balanced=False)
 
     def learn(out: Out) -> MCEKISS:
-        if method in PAPER_METHODS:
-            return _from_pairs(survey, out, settings)
         if method == "xqda":
             return _xqda(survey, out, settings.form, len(blocks or [0]))
         form = "cosine" if reduction and method == "cosine" else settings.form
@@ -47,12 +48,40 @@ def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
     def solve() -> MCEKISS:
         metrics = (narrow(learn(out), survey, out, settings.dims) for out in [None, *survey.outs()])
         metric = next(metrics)
-        metric.report = metric.report or FitReport(method, metric.form, ranks=[metric.width or 0])
+        metric.report = FitReport(method, metric.form, ranks=[metric.width or 0])
         return rehearse(metric, task.rate, survey, metrics)
 
     metric = task.rows.once(solve)
     metric.reductions[0] = reduction or metric.reductions[0]
     return metric
+
+
+def _fit_paper(task: Task) -> MCEKISS:
+    """Each fold has a PCA of its own: with no floor, rows that had shaped it would lie far out.
+
+    It is narrower in step with the fold's pairs, so that its Σ₁ is no nearer to singular.
+    """
+    settings, sample, rank = task.settings, task.sample(), task.settings.pca or recipe.PAPER_PCA
+    reduction = task.rows.once(lambda: _pca(sample.features, rank, sample.device, None))
+    survey = task.survey(sample.reduced([reduction]), [reduction], balanced=False, across=False)
+
+    def without(out: Out) -> MCEKISS:
+        x, labels = sample.features[rows := sample.training_rows(out)], sample.labels[rows]
+        own = tensor_rows(x, (labels.ids, labels.cameras, labels.groups), task.rows.like)
+        share = _differences(labels) / _differences(sample.labels)
+        return _fit_paper(Task(own, replace(settings, pca=max(round(share * rank), 1)), None, None))
+
+    def solve() -> MCEKISS:
+        metric = narrow(_from_pairs(survey, settings), survey, None, settings.dims)
+        metric.reductions[0], metric.width = reduction, sample.features.shape[1]
+        return rehearse(metric, task.rate, sample, map(without, sample.outs()))
+
+    return task.rows.once(solve)
+
+
+def _differences(labels: PairLabels) -> int:
+    """The most independent directions that same-person pairs can span."""
+    return len(labels) - len(labels.ids.unique())
 
 
 def plain_metric(
@@ -96,9 +125,9 @@ def paper_metric(
     return metric
 
 
-def _from_pairs(survey: Survey, out: Out, settings: Settings) -> MCEKISS:
-    rows, covariances = survey.training_rows(out), survey.covariances(0, out)
-    x, labels = survey.features[rows].to(survey.device), replace(survey.labels[rows], across=False)
+def _from_pairs(survey: Survey, settings: Settings) -> MCEKISS:
+    x, labels = survey.features.to(survey.device), replace(survey.labels, across=False)
+    covariances = survey.covariances(0)
     if settings.negatives is not None and settings.negatives != "all":
         count = settings.negatives * int(labels.partners.sum()) // 2
         covariances[1] = _random_negatives(x, labels, count, settings.seed)

@@ -44,5 +44,7 @@ def marks_alone(folds: Iterable[Fold], metrics: Iterable[MCEKISS]) -> Tensor:
 def improves(new: Tensor, old: Tensor, errors: float = recipe.SOME_EVIDENCE) -> bool:
     """Whether marks rise by more than so many standard errors, on the folds that both have."""
     gain = new[: len(old)] - old[: len(new)]
-    error = gain.std() / len(gain) ** 0.5 if len(gain) > 1 else 0.0
-    return bool(gain.mean() > errors * error + recipe.LEAST_GAIN)
+    if (freedom := len(gain) - 1) < 1:
+        return bool(gain.mean() > recipe.LEAST_GAIN)
+    errors *= 1 + (errors**2 + 1) / (4 * freedom)  # Student's t, to first order.
+    return bool(gain.mean() > errors * gain.std() / len(gain) ** 0.5 + recipe.LEAST_GAIN)
