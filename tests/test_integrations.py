@@ -3,7 +3,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from pytorch_metric_learning import losses, miners
+from pytorch_metric_learning import losses, miners, reducers
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
@@ -24,6 +24,22 @@ def test_pml_loss_equals_ours(miner):
     value = pml.MCELoss()(x, ids, mined)
     assert value > 0
     assert_close(value, MCELoss()(x, ids, mined))
+
+
+@pytest.mark.parametrize("softness", [0, 0.1])
+def test_pml_reducers_get_each_term_and_stats_are_recorded(softness):
+    x, ids, _ = people(6)
+    ours, weights = MCELoss(softness=softness), torch.eye(6)
+    reducer = reducers.ClassWeightedReducer
+    shares = [pml.MCELoss(softness=softness, reducer=reducer(w))(x, ids) for w in weights]
+    assert_close(sum(shares), ours(x, ids))
+    assert len({share.item() for share in shares}) == 6
+    loss = pml.MCELoss(softness=softness, collect_stats=True)
+    loss(x, ids)
+    assert (loss.anchors, loss.error_rate) == (24, ours.stats.error_rate)
+    assert "error_rate" in loss._record_these_stats and not hasattr(pml.MCELoss(), "anchors")
+    empty = loss(x.requires_grad_(), torch.arange(24))
+    assert empty == 0 and empty.requires_grad and loss.anchors == 0
 
 
 def test_cross_batch_memory_leaves_out_self_pairs():

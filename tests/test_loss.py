@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -7,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss, evaluate_features
-from mcekiss_torch.metric.loss import mce_criterion
+from mcekiss_torch.metric.loss import mce_terms
 from mcekiss_torch.metric.pairs import PairLabels
 
 from .conftest import people
@@ -38,8 +39,8 @@ def test_criterion_matches_a_loop(hard):
         soft = [d + 0.2 * math.log(sum(math.exp(-other / 0.2) for other in others)) for d in own]
         errors += [max(own) - min(others)] if hard else soft
     expected = sum(1 / (1 + math.exp(0.5 - 3 * h)) for h in errors) / len(errors)
-    actual = mce_criterion(distances, *PairLabels(ids).masks(), 3, 0.5, softness=0 if hard else 0.2)
-    assert actual.item() == pytest.approx(expected)
+    actual = mce_terms(distances, *PairLabels(ids).masks(), 3, 0.5, softness=0 if hard else 0.2)
+    assert actual.mean().item() == pytest.approx(expected)
 
 
 def test_plain_loss_has_no_state_and_sees_only_directions():
@@ -133,6 +134,27 @@ def test_training_improves_the_ranking_of_new_people(make):
     assert all(p.grad.any() for p in loss.parameters())
 
 
+def test_stats_count_the_anchors_in_error():
+    angles = torch.tensor([0.0, 10, 90, 60, 70, 180, 5]).deg2rad()
+    x, ids = torch.stack([angles.cos(), angles.sin()], 1), torch.tensor([0, 0, 0, 1, 1, 2, -1])
+    loss = MCELoss()
+    assert loss.stats is None
+    loss(x, ids)
+    same = 2 - 2 * torch.tensor([10.0, 90, 80, 10]).deg2rad().cos().mean().item()
+    assert loss.stats[:3] == pytest.approx((5, 0.6, same)) and not loss.state_dict()
+    assert loss.stats.different_distance > same and copy.deepcopy(loss).stats is None
+
+
+@each_loss
+def test_stats_tell_a_broken_sampler_from_a_perfect_network(make):
+    loss, ids = make(), torch.arange(8) // 2
+    loss(torch.eye(16)[ids], ids)
+    assert loss.stats[:2] == (8, 0)
+    for count in (8, 0):
+        loss(torch.eye(16)[:count], torch.arange(count))
+        assert loss.stats.anchors == 0 and math.isnan(loss.stats.error_rate)
+
+
 def test_wrong_arguments_are_refused():
     x, ids, _ = people(2)
     with pytest.raises(ValueError, match="one label per row"):
@@ -155,7 +177,7 @@ def test_standardized_distances_have_no_scale_and_no_offset():
     x, ids, _ = people(4, dtype=torch.float64)
     positive, negative = PairLabels(ids).masks()
     distances = torch.cdist(*[F.normalize(x)] * 2).square()
-    expected = mce_criterion(
+    expected = mce_terms(
         distances / distances[negative].std(correction=0), positive, negative, 2
-    )
+    ).mean()
     assert_close(MCELoss(standardize=True)(x, ids), expected, rtol=1e-3, atol=0)

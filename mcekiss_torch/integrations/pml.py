@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import metric as core
+from ..metric.loss import BatchStats
 
 try:
     from pytorch_metric_learning import distances, losses
@@ -19,12 +20,21 @@ except ImportError as error:
 class MCELoss(losses.BaseMetricLossFunction):
     """`mcekiss_torch.MCELoss` as a PML loss, for `DistributedLossWrapper` and `CrossBatchMemory`.
 
-    It never gathers: under PML, the wrapper does.
+    A `reducer` gets a loss per anchor, or with softness per positive pair. `collect_stats` records
+    the fields of the loss's `stats`. It never gathers: under PML, the wrapper does.
     """
 
-    def __init__(self, metric: core.MCEKISS | None = None, **options: Any) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        metric: core.MCEKISS | None = None,
+        *,
+        reducer: Any = None,
+        collect_stats: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(reducer=reducer, collect_stats=collect_stats)
         self.loss = core.MCELoss(metric, distributed=False, **options)
+        self.add_to_recordable_attributes(list_of_names=BatchStats._fields, is_stat=True)
 
     def compute_loss(
         self,
@@ -34,8 +44,18 @@ class MCELoss(losses.BaseMetricLossFunction):
         ref_emb: Tensor,
         ref_labels: Tensor | None,
     ) -> dict[str, dict[str, Any]]:
-        value = self.loss(embeddings, labels, indices_tuple, ref_emb, ref_labels)
-        return {"loss": {"losses": value, "indices": None, "reduction_type": "already_reduced"}}
+        terms = self.loss.terms(embeddings, labels, indices_tuple, ref_emb, ref_labels)
+        if self.collect_stats and (stats := self.loss.stats):
+            for name, value in stats._asdict().items():
+                setattr(self, name, value)
+        indices = terms.counted.nonzero(as_tuple=True)
+        if not len(indices[0]):
+            found: Any = terms.mean(), None, "already_reduced"
+        elif len(indices) == 1:
+            found = terms.losses[indices], indices[0], "element"
+        else:
+            found = terms.losses[indices], indices, "pos_pair"
+        return {"loss": dict(zip(("losses", "indices", "reduction_type"), found, strict=True))}
 
 
 class CrossBatchMemory(losses.CrossBatchMemory):

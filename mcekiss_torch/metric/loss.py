@@ -1,6 +1,7 @@
 """The minimum classification error criterion (equations 14 to 18), and a drop-in loss on it."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,31 +15,63 @@ from .pairs import PairLabels
 _FAR = 1e30
 
 
-def mce_criterion(
+class Terms(NamedTuple):
+    """A loss per anchor (N,) or per pair (N, M), which is zero unless it is `counted`."""
+
+    losses: Tensor
+    counted: Tensor
+
+    def mean(self) -> Tensor:
+        return self.losses.sum() / self.counted.sum().clamp_min(1)
+
+
+class BatchStats(NamedTuple):
+    """What to watch while training. A mean of nothing is NaN."""
+
+    #: The rows with both a positive and a negative, and the share of those whose farthest positive
+    #: is no nearer than their nearest negative.
+    anchors: int
+    error_rate: float
+    #: The mean squared distances: 2 − 2 cos, or the metric's.
+    same_distance: float
+    different_distance: float
+
+    @classmethod
+    def of(cls, distances: Tensor, positive: Tensor, negative: Tensor) -> "BatchStats":
+        usable = positive.any(1) & negative.any(1)
+        errors = _errors(distances, positive, negative)[usable] if usable.any() else distances[:0]
+        means = (errors >= 0).float().mean(), distances[positive].mean(), distances[negative].mean()
+        return cls(int(usable.sum()), *map(float, means))
+
+
+def mce_terms(
     distances: Tensor,
     positive: Tensor,
     negative: Tensor,
     xi: float,
     offset: float = 0.0,
     softness: float = 0.0,
-) -> Tensor:
-    """The mean of sigmoid(ξh − offset), from distances and boolean pair masks, all (N, M).
+) -> Terms:
+    """sigmoid(ξh − offset), from distances and boolean pair masks, all (N, M).
 
     With no softness, h = max δ(x, x⁺) − min δ(x, x⁻) for every row (equation 14).
     With softness s, h = δ(x, x⁺) + s log Σ exp(−δ(x, x⁻) / s) for every positive pair.
-    Rows without a positive and a negative do not count; with none, the result is zero.
+    Rows without a positive and a negative do not count.
     """
-    if not distances.numel():
-        return distances.sum()
-    others = torch.where(negative, distances, _FAR)
     counted = positive & negative.any(1, keepdim=True)
+    if not distances.numel():
+        return Terms(distances, counted)
     if softness:
-        error = distances + softness * (others / -softness).logsumexp(1, keepdim=True)
+        others = torch.where(negative, distances, _FAR)
+        errors = distances + softness * (others / -softness).logsumexp(1, keepdim=True)
     else:
-        farthest = torch.where(positive, distances, -_FAR).max(1).values
-        error, counted = farthest - others.min(1).values, counted.any(1)
-    losses = torch.where(counted, torch.sigmoid(xi * error - offset), 0)
-    return losses.sum() / counted.sum().clamp_min(1)
+        errors, counted = _errors(distances, positive, negative), counted.any(1)
+    return Terms(torch.where(counted, torch.sigmoid(xi * errors - offset), 0), counted)
+
+
+def _errors(distances: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+    farthest = torch.where(positive, distances, -_FAR).max(1).values
+    return farthest - torch.where(negative, distances, _FAR).min(1).values
 
 
 class MCELoss(nn.Module):
@@ -68,6 +101,12 @@ class MCELoss(nn.Module):
             raise ValueError(f"expected xi > 0 and softness >= 0, got {xi} and {softness}")
         self.softness, self.standardize = softness, standardize
         self.metric, self.xi, self.offset, self.distributed = metric, xi, offset, distributed
+        self._batch: tuple[Tensor, Tensor, Tensor] | None = None
+
+    @property
+    def stats(self) -> BatchStats | None:
+        """Of the last batch, if any. Only reading this computes them and waits for the device."""
+        return self._batch and BatchStats.of(*self._batch)
 
     def forward(
         self,
@@ -85,6 +124,18 @@ class MCELoss(nn.Module):
         It may also be two boolean masks (N, M), of the positive and the negative pairs.
         With `cameras`, same-person pairs within one camera do not count.
         """
+        return self.terms(embeddings, labels, indices_tuple, ref_emb, ref_labels, cameras).mean()
+
+    def terms(
+        self,
+        embeddings: Tensor,
+        labels: Labels | None,
+        indices_tuple: Sequence[Tensor] | None,
+        ref_emb: Tensor | None,
+        ref_labels: Labels | None,
+        cameras: Labels | None = None,
+    ) -> Terms:
+        """What `forward` averages."""
         labels, ref_labels = self._as_tensors(labels, ref_labels, junk=True)
         (cameras,) = self._as_tensors(cameras, junk=False)
         for rows, column in ((embeddings, labels), (embeddings, cameras), (ref_emb, ref_labels)):
@@ -117,9 +168,10 @@ class MCELoss(nn.Module):
                 assert own is not None
                 other = None if ref is None or theirs is None else PairLabels(theirs)
                 positive, negative = PairLabels(own, views).masks(other)
+            self._batch = distances.detach(), positive, negative
             # Otherwise the loss would fall as embeddings collapse, or as a metric is scaled up.
             distances = (_standardized if self.standardize else _rooted)(distances, negative)
-            return mce_criterion(distances, positive, negative, self.xi, self.offset, self.softness)
+            return mce_terms(distances, positive, negative, self.xi, self.offset, self.softness)
 
     def _as_tensors(self, *columns: Labels | None, junk: bool) -> Sequence[Tensor | None]:
         """Lists, arrays and text get one mapping to integers. Tensors are left as they are."""
@@ -130,6 +182,9 @@ class MCELoss(nn.Module):
             raise ValueError("distributed=True needs tensor labels, numbered alike on all ranks")
         codes = iter(encode(*given, junk=junk))
         return [None if column is None else next(codes) for column in columns]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_batch": None}
 
     def extra_repr(self) -> str:
         return f"xi={self.xi:g}, offset={self.offset:g}, softness={self.softness:g}"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, dtype
 
-from .loss import mce_criterion
+from .loss import mce_terms
 from .module import MCEKISS
 from .pairs import PairLabels
 from .spectra import Spectra, diagonalize
@@ -25,7 +25,7 @@ def algorithm_one(
     for rows, labels in batches:
         positive, negative = (mask.to(rows.device) for mask in labels.masks())
         with torch.enable_grad():
-            loss = mce_criterion(metric(rows), positive, negative, xi)  # (13) to (18)
+            loss = mce_terms(metric(rows), positive, negative, xi).mean()  # (13) to (18)
         parameters = list(metric.parameters())  # every φ, and θ = log λ (23, 24)
         for value, slope in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
             value.data -= lr * slope
