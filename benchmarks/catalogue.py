@@ -1,6 +1,7 @@
 """A catalogue that keeps changing, through `train` and `Gallery`. See docs/results.md."""
 
 import argparse
+import itertools
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import mcekiss_torch as mk
 
 from .harness import print_header, print_row
 
-DRAWS, QUERIES = 5, 3
+DRAWS, FEW_DRAWS, QUERIES = 5, 12, 3
 TRAINED, ADDED, STRANGERS = 60, 20, 60
 KINDS = ("1 photo", "2", "3-6", "added")
 PLANTED, FIRST = 5, 10
@@ -131,6 +132,33 @@ def additions(data):
         print_row(str(count), *percent(np.mean(found, 0)))
 
 
+def few(data):
+    """Eight photos each, as a household with a few animals might have."""
+    descriptor, counts = mk.make_descriptor("default"), (3, 5, 8)
+    found = {method: np.zeros((len(counts), 2)) for method in ("mce", "cosine", "xqda", "kiss")}
+    for seed in range(FEW_DRAWS):
+        photos = Photos(data, seed)
+        people = photos.people
+        trained, queries = photos.deal_all(people[: counts[-1]], [8] * counts[-1])
+        strangers = list(photos.deal_all(people[counts[-1] :][:STRANGERS], [0] * STRANGERS))[1]
+        x, later, others = (
+            mk.extract(data.paths[rows].tolist(), descriptor)
+            for rows in (trained, queries, strangers[::QUERIES])
+        )
+        for (i, count), method in itertools.product(enumerate(counts), found):
+            own, asked = (np.isin(data.ids[rows], people[:count]) for rows in (trained, queries))
+            ids, cameras, groups = data.labels(trained[own])
+            metric = mk.MCEKISS(parts=descriptor.parts, method=method)
+            metric.fit(x[own], ids, cameras, groups=groups, false_accept_rate=0.1)
+            gallery = mk.Gallery(metric).add(x[own], ids)
+            names = np.array([result.identity for result in gallery.search_each(later[asked])])
+            accepted = [result.verdict == "known" for result in gallery.search_each(others)]
+            found[method][i] += np.mean(names == data.ids[queries[asked]]), np.mean(accepted)
+    print_header("named rightly; strangers named", *(f"{count} individuals" for count in counts))
+    for method, rows in found.items():
+        print_row(method, *("; ".join(percent(row / FEW_DRAWS)) for row in rows))
+
+
 def labels(data):
     """Five of 200 photos are filed under another individual, and one individual under two names."""
     print_header("draw", f"wrong labels in the first {FIRST}", "the duplicate's place")
@@ -197,7 +225,7 @@ def cows(folder):
 
 
 def main():
-    runs = {run.__name__: run for run in (catalogue, additions, labels, estimates)}
+    runs = {run.__name__: run for run in (catalogue, additions, few, labels, estimates)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "runs", nargs="*", metavar="RUN", help=f"of {', '.join(runs)} (default: all)"

@@ -19,7 +19,7 @@ from .accuracy import DINO
 from .harness import duration, print_header, print_row
 
 RESNET = "resnet18.a1_in1k"
-FRAMES_A_DAY, COW_SPLITS = 4, 3
+COW_SPLITS = 3
 
 
 def scores(data, x, query, gallery, metric):
@@ -32,13 +32,9 @@ def scores(data, x, query, gallery, metric):
 def cows(options):
     """Half of the cows train. Each frame of the others searches their frames of other days."""
     data = catalogue.cows(options.data)
-    units, random = data.units(), np.random.default_rng(0)
-    days = (random.permutation(np.flatnonzero(units == unit)) for unit in np.unique(units))
-    rows = np.concatenate([frames[:FRAMES_A_DAY] for frames in days])
-    data = mk.ReIDData(data.ids[rows], data.paths[rows], groups=data.groups[rows])
     descriptor = mk.make_descriptor(f"default,{DINO}")
     x = mk.extract(data.paths, descriptor)
-    print_header(f"{len(rows):,} frames", "rank-1", "mAP")
+    print_header(f"{len(data):,} frames", "rank-1", "mAP")
     for method in ("cosine", "mce"):
         found = []
         for split in mk.make_splits(data, COW_SPLITS):

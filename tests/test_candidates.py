@@ -9,6 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss, ReIDData, compare, evaluate_features
+from mcekiss_torch.fitting import steps
+from mcekiss_torch.fitting.folds import Fold
+from mcekiss_torch.metric import PairLabels, Spectra
 
 from .conftest import people
 
@@ -81,3 +84,21 @@ def test_cosine_is_a_method_even_with_nothing_to_train_on():
     for method, rows in (("cosine", unit), ("euclidean", x)):
         expected = evaluate_features(rows[::2], rows[1::2], ids[::2], ids[1::2]).mean_ap
         assert results.mean(method)["mAP"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("log_length", [None, torch.zeros(())])
+def test_weighing_turns_down_a_part_that_is_noise_and_keeps_the_spread(log_length):
+    generator, ids = torch.Generator().manual_seed(0), torch.arange(160) // 4
+    x = torch.randn(160, 16, generator=generator)
+    x[:, :8] = 0.5 * x[:, :8] + torch.randn(40, 8, generator=generator)[ids]
+    logs = torch.tensor([[0.0], [1.0]]).expand(2, 8)
+    metric = MCEKISS.of(
+        [Spectra(torch.eye(8)[None], logs, None, log_length) for _ in range(2)], "indefinite"
+    )
+    fold = Fold.of_unseen(None, x, PairLabels(ids))
+    with torch.no_grad():
+        correction = steps.weigh_parts([fold], [metric])
+        weighed = steps.with_values(metric, steps.corrected(metric, [1.0, 1.0], correction))
+        before, after = metric(x), weighed(x)
+    assert fold.precision(after).mean() > fold.precision(before).mean() + 0.2
+    assert float(after.std()) == pytest.approx(float(before.std()), rel=1e-3)

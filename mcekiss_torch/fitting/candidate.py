@@ -37,7 +37,9 @@ class Candidate:
         #: The other forms are slow to make, so they are tried last.
         self.form = "indefinite"
         self.report = FitReport(self.settings.method, ranks=[r.rank for r in reductions])
+        #: Moves of the eigenvalues: before the steps on the eigenvectors, and after them.
         self.correction: Tensor | None = None
+        self.reweighing: Tensor | None = None
         scarcity = min(1.0, max(self.report.ranks) / (len(task.lots) - 1))
         self.shape = Shape(
             self.settings.floor or recipe.START_FLOOR * scarcity,
@@ -47,11 +49,7 @@ class Candidate:
 
     def metric(self, out: Out = None) -> MCEKISS:
         """Fitted without this lot, with the smoothing and the eigenvalues' steps so far."""
-        metric = self.closed.metric(self.shape, out, self.form)
-        if self.correction is None:
-            return metric
-        values = steps.corrected(metric, self.closed.floors(self.shape), self.correction)
-        return steps.with_values(metric, values)
+        return self._corrected(self.closed.metric(self.shape, out, self.form), self.correction)
 
     def choose_smoothing(self, plain: Marks) -> None:
         folds, closed = self.folds, partial(self.closed.metric, form=self.form)
@@ -89,17 +87,22 @@ class Candidate:
         judges = zip(self.metrics[: recipe.VECTOR_FOLDS], self.folds, strict=False)
         trainers = [self._trainer(metric, fold.out) for metric, fold in judges]
         limit = self.settings.steps or recipe.MOST_VECTOR_STEPS
-        rounds, before = [], self._marks(self.metrics[: recipe.VECTOR_FOLDS])
+        rounds, before = [], self.marks.overall
         for done in track(range(0, limit, recipe.VECTOR_ROUND), "finding when to stop"):
             count = min(done + recipe.VECTOR_ROUND, limit)
             for trainer in trainers * (count - done):
                 trainer.step()
             metrics = [trainer.metric() for trainer in trainers]
             rounds.append((count, metrics, marks := self._marks(metrics)))
-            if marks.mean() < before.mean() + recipe.LEAST_ROUND_GAIN:
+            if marks.mean() < before[: len(marks.overall)].mean() + recipe.LEAST_ROUND_GAIN:
                 break
-            before = marks
+            before = marks.overall
         count, metrics, marks = max(rounds, key=lambda found: found[2].mean())
+        if len(self.closed.reductions) > 1:  # The steps have upset the parts' balance.
+            folds = [fold.alone for fold in self.folds[: len(metrics)]]
+            self.reweighing = steps.weigh_parts(folds, metrics)
+            metrics = [self._corrected(metric, self.reweighing) for metric in metrics]
+            marks = self._marks(metrics)
         if self._keeps("eigenvectors", count, metrics, marks):
             self.report.eigenvector_steps = min(round(count * recipe.FINAL_STEPS), limit)
 
@@ -143,7 +146,7 @@ class Candidate:
             metric.form = "indefinite"
             trainer = self._trainer(metric, None)
             report.losses += [trainer.step() for _ in track(range(count), "training")]
-            metric = steps.diagonalized(trainer.metric())
+            metric = steps.diagonalized(self._corrected(trainer.metric(), self.reweighing))
             del trainer
         # Only the first folds take steps on the eigenvectors. Leads differ little by them.
         outs = self.survey.outs()[len(self.metrics) :]
@@ -154,6 +157,12 @@ class Candidate:
         metric.report = replace(report, form=self.form, **vars(self.shape))
         narrow(finish(metric), self.survey, None, dims)
         return rehearse(metric, self.task.rate, self.survey, self.metrics + others)
+
+    def _corrected(self, metric: MCEKISS, correction: Tensor | None) -> MCEKISS:
+        if correction is None:
+            return metric
+        values = steps.corrected(metric, self.closed.floors(self.shape), correction)
+        return steps.with_values(metric, values)
 
     def _marks(self, metrics: Iterable[MCEKISS]) -> Marks:
         """On as many folds as there are metrics."""

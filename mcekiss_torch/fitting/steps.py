@@ -16,6 +16,8 @@ from torch.nn import Parameter
 from ..core.devices import release_memory
 from ..core.precision import inner
 from ..metric import MCEKISS, MCELoss
+from ..metric.frozen import project
+from ..metric.loss import mce_terms, standardized
 from ..metric.pairs import sample_rows
 from . import recipe
 from .folds import Fold, Out, Survey, seeded
@@ -59,18 +61,53 @@ def train_eigenvalues(
     On the covariances' own pairs the loss is already near zero, and descending on it only overfits.
     """
     correction = folds[0].features.new_zeros((1 + len(floors), 7)).requires_grad_()
-    identities = sum(len(fold.labels.paired_identities()) for fold in folds)
-    pull = recipe.VALUE_PULL / identities**0.5
 
     def loss(fold: Fold, metric: MCEKISS) -> Tensor:
         values = corrected(metric, floors, correction)
-        value = _loss(metric, values, fold.features, fold.masks, recipe.VALUE_LOSS)
-        return value + pull * correction.square().sum()
+        return _loss(metric, values, fold.features, fold.masks, recipe.VALUE_LOSS)
 
-    optimizer = torch.optim.Adam([correction], recipe.VALUE_LR)
-    turns = itertools.islice(itertools.cycle(zip(folds, metrics, strict=True)), steps)
-    losses = [_step(optimizer, partial(loss, *turn)) for turn in turns]
+    turns = [partial(loss, *turn) for turn in zip(folds, metrics, strict=True)]
+    losses = _descend(correction, turns, folds, steps)
     return correction.detach(), losses
+
+
+def weigh_parts(folds: Sequence[Fold], metrics: Sequence[MCEKISS]) -> Tensor:
+    """The `correction` that only weighs the parts for the least loss, and keeps δ's spread.
+
+    The parts' distances add, so they are computed once.
+    """
+    batches = []
+    for fold, metric in zip(folds, metrics, strict=False):
+        some = slice(None, None, 1 + len(fold.features) // recipe.SEARCH_ROWS)
+        parts = zip(metric.reductions, metric.factors(), strict=True)
+        vectors = (project([reduce(fold.features)], [f], metric.form) for reduce, f in parts)
+        shares = torch.stack([z[some].distances(z) for z in vectors], 2)
+        batches.append((shares, *(mask[some] for mask in fold.masks)))
+    logs = shares.new_zeros(shares.shape[2]).requires_grad_()
+
+    def loss(shares: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        distances = standardized(shares @ logs.exp(), negative)
+        return mce_terms(distances, positive, negative, **recipe.VALUE_LOSS).mean()
+
+    _descend(logs, [partial(loss, *batch) for batch in batches], folds, recipe.VALUE_STEPS)
+    logs = logs.detach() + (shares.sum(2).std() / (shares @ logs.exp()).std()).log().nan_to_num(0)
+    correction = logs.new_zeros((1 + len(logs), 7))
+    correction[1:, 0], correction[1:, 6] = -logs, logs  # Without unit length, and with it.
+    return correction
+
+
+def _descend(
+    numbers: Tensor, losses: Sequence[Callable[[], Tensor]], folds: Sequence[Fold], steps: int
+) -> list[float]:
+    """Take the folds' losses in turn. The fewer their identities, the more is pulled to zero."""
+    pull = recipe.VALUE_PULL / sum(len(fold.labels.paired_identities()) for fold in folds) ** 0.5
+
+    def pulled(loss: Callable[[], Tensor]) -> Tensor:
+        return loss() + pull * numbers.square().sum()
+
+    optimizer = torch.optim.Adam([numbers], recipe.VALUE_LR)
+    turns = itertools.islice(itertools.cycle(losses), steps)
+    return [_step(optimizer, partial(pulled, loss)) for loss in turns]
 
 
 class EigenvectorTrainer:

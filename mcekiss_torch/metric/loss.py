@@ -170,7 +170,7 @@ class MCELoss(nn.Module):
                 positive, negative = PairLabels(own, views).masks(other)
             self._batch = distances.detach(), positive, negative
             # Otherwise the loss would fall as embeddings collapse, or as a metric is scaled up.
-            distances = (_standardized if self.standardize else _rooted)(distances, negative)
+            distances = (standardized if self.standardize else _rooted)(distances, negative)
             return mce_terms(distances, positive, negative, self.xi, self.offset, self.softness)
 
     def _as_tensors(self, *columns: Labels | None, junk: bool) -> Sequence[Tensor | None]:
@@ -209,7 +209,7 @@ def _rooted(distances: Tensor, negative: Tensor) -> Tensor:
     return distances * (distances.abs() + 1e-3).rsqrt()
 
 
-def _standardized(distances: Tensor, negative: Tensor) -> Tensor:
+def standardized(distances: Tensor, negative: Tensor) -> Tensor:
     share = negative.to(distances.dtype) / negative.sum().clamp_min(1)
     centered = distances - (distances * share).sum()
     # With one or two pairs the deviation can vanish.
