@@ -213,6 +213,7 @@ def test_timm_models_from_a_folder(name, tmp_path, pixels):
         assert_close(
             ReIDModel.load(tmp_path / "model").embed(pixels).vectors, model.embed(pixels).vectors
         )
+        assert onnxruntime.InferenceSession(to_onnx(model)).get_inputs()[0].shape[0] == "batch"
 
 
 def test_each_member_sees_the_original_image(tmp_path):

@@ -139,7 +139,8 @@ class TimmRunner(ModuleRunner):
                 layer.__class__ = _Linear
 
     def run(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
-        self.network.to(images.device)
+        if not torch.compiler.is_exporting():
+            self.network.to(images.device)
         return super().run(images.contiguous(memory_format=torch.channels_last), layers)
 
 
