@@ -5,7 +5,12 @@ from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+#: Small matrices multiply half again as fast if their side is a multiple of the first number.
+#: Below the second, padding costs more than it saves.
+VECTOR_WIDTH, LEAST_PADDED = 8, 32
 
 
 def log_gaussian(mean: Tensor, covariance: Tensor, squarings: int) -> Tensor:
@@ -14,7 +19,7 @@ def log_gaussian(mean: Tensor, covariance: Tensor, squarings: int) -> Tensor:
     lifted = torch.cat([mean, torch.ones_like(mean[..., :1])], -1)
     matrix = lifted[..., :, None] * lifted[..., None, :]
     matrix[..., :p, :p] += covariance
-    return traceless_log(matrix.flatten(0, -3), squarings).view_as(matrix)
+    return traceless_log(matrix.flatten(0, -3), squarings).reshape_as(matrix)
 
 
 def traceless_log(matrices: Tensor, squarings: int) -> Tensor:
@@ -27,11 +32,15 @@ def traceless_log(matrices: Tensor, squarings: int) -> Tensor:
     """
     power = matrices / -matrices.flatten(1).norm(dim=1)[:, None, None]
     power.diagonal(0, 1, 2).add_(1)
+    side = power.shape[1]
+    if side >= LEAST_PADDED:
+        power = F.pad(power, (0, -side % VECTOR_WIDTH) * 2)
     first, *weights = _series(squarings)
     total, spare = power * first, torch.empty_like(power)
     for weight in weights:
         power, spare = torch.bmm(power, power, out=spare), power
         total.add_(power, alpha=weight)
+    total = total[:, :side, :side]
     diagonal = total.diagonal(0, 1, 2)
     diagonal -= diagonal.mean(1, keepdim=True)
     return total

@@ -15,7 +15,7 @@ from .gaussians import add_ridge, log_gaussian
 from .gog import CUTS, STRIPS, oriented_gradients, strip_moments
 
 SPACES, SHARED = 3, 6  # colour spaces; channels common to all: four gradients, row and column
-PATCH = 6
+PATCH, MARGIN = 6, 2
 # Centring the patch vector keeps the strip's mean from swamping its covariance in the embedding.
 TYPICAL_LOG_DEVIATION, TYPICAL_COLOR = -3.5, 0.45
 MEAN_WEIGHT = 12.0
@@ -50,10 +50,13 @@ class FastGOG(Descriptor):
     def _patches(self, rgb: Tensor) -> Tensor:
         """Patch vectors of each colour space: (B · 3, 54, H/2, W/2)."""
         height, width = self.size
-        down, across = _box(height, rgb.device), _box(width, rgb.device).T
+        shares = _box(height, rgb.device).amax(1, keepdim=True)
+        across = _box(width, rgb.device).T
 
         def pool(x: Tensor) -> Tensor:
-            return down @ (x @ across)
+            """Whole rows add faster than they multiply by `_box`, whose windows these are."""
+            windows = F.pad(x, (0, 0, MARGIN, MARGIN)).unfold(-2, PATCH - height % 2, 2)
+            return (windows.sum(-1) @ across).mul_(shares)
 
         def moments(x: Tensor, trace: Tensor | float) -> tuple[Tensor, ...]:
             """Of channels (..., C, H, W): means, 1 / deviations, total variance, patch entries."""
