@@ -30,6 +30,13 @@ def people(identities=40, images=4, width=16, seed=0, dtype=torch.float32):
     return x.to(dtype), ids, torch.arange(len(ids)) % min(images, 3)
 
 
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
+
+
 def write_folders(root, data):
     """Save a data set's pixels as a folder per identity; returns the paths."""
     paths = []

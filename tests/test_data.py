@@ -25,12 +25,7 @@ from mcekiss_torch import (
 from mcekiss_torch.core.parts import Part
 from mcekiss_torch.data import write_npz
 
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    return root
+from .conftest import touch
 
 
 def test_a_folder_per_identity_with_strays_groups_and_junk(tmp_path):
@@ -39,10 +34,10 @@ def test_a_folder_per_identity_with_strays_groups_and_junk(tmp_path):
         touch(tmp_path, "007/a.JPG", "007/burst/b.png", "7/a.jpeg", "unknown/x.jpg", *strays)
     )
     assert (data.ids.tolist(), data.groups.tolist()) == (
-        ["007", "007", "7", "unknown"],
-        ["", "burst", "", ""],
+        ["", "007", "007", "7", "unknown"],
+        ["", "", "burst", "", ""],
     )
-    assert (data.counts()["identities"], data.counts()["junk"], len(data.passed_over)) == (2, 1, 5)
+    assert (data.counts()["identities"], data.counts()["junk"], len(data.passed_over)) == (2, 2, 4)
     assert "same-camera rule is off" in data.summary()
 
 
@@ -72,11 +67,11 @@ def test_market_layout(tmp_path):
         ["cam_a/001_0.bmp", "cam_b/001_0.bmp", "cam_c/001_0.bmp"],
         ["bounding_box_train/anna.jpg", "query/anna.jpg", "bounding_box_test/anna.jpg"],
         ["bounding_box_train/0001_c1.jpg", "query/0001_c1.jpg"],
-        [
-            f"{folder}/0000_c1_f01.jpg"
-            for folder in ("bounding_box_train", "query", "bounding_box_test")
-        ],
-        ["train/anna/1.jpg", "test/bob/1.jpg"],
+        ["cam1/anna/1.jpg", "cam1/bob/1.jpg", "cam2/anna/1.jpg"],
+        ["mask_train_v2/1.jpg", "mask_test_v2/2.jpg"],
+        [f"{a}/{b}/0001_c1_1.png" for a in ("detected", "labeled") for b in ("train", "query")],
+        [f"{half}/{i}/1.jpg" for half in "ab" for i in range(10)],
+        [f"{half}/{i:04}_c1_1.png" for half in "ab" for i in range(8)],
         ["Camera 1/anna.jpg", "Camera 2/anna.jpg"],
         ["1.jpg", "2.jpg"],
     ],
@@ -122,7 +117,16 @@ def test_csvs_as_spreadsheets_save_them(text, tmp_path):
         (b"path,id\na.jpg,Smith, Anna", "line 2: more cells"),
         (b"path,id\na.jpg,1\n,2", "line 3: the path is empty"),
         (b"path,id\nb.jpg,1\nc.jpg,2", "line 2: .*b.jpg, line 3: .*c.jpg"),
-        (b"path,id,split\na.jpg,1,test", "split other than train, query, gallery"),
+        (b"path,id,split\na.jpg,1,fold3", "split other than train, val, test, query, gallery"),
+        (b'path,id\na.jpg,1\na.jpg,"2\na.jpg,3\na.jpg,4\n', "line 3: a quote is not closed"),
+        (b'path,id\na.jpg,"2\na.jpg,3"\n', "line 2: .*a quote is not closed"),
+        (b'path,id,note\na.jpg,1,"x\na.jpg,1,y\na.jpg,1,"z"', "line 2: a quote is not closed"),
+        (b"path,id\na.jpg,1\n./a.jpg,2", "a.jpg two ids, '1' and '2'"),
+        (b"id,path,label\n0,a.jpg,x\n1,a.jpg,x", "may be in 'label'.*--columns id="),
+        (b"path,id,x,y,w,h\na.jpg,1,0.1,0.1,0.5,0.5", "line 2: .*four numbers of pixels"),
+        (b"path,id,x1,y1,x2,y2\na.jpg,1,9,9,4,20", "line 2: .*no area"),
+        (b'path,id,bbox\na.jpg,1,"[1, 2, 3]"', "line 2: .*four numbers"),
+        (b"path,id,is_query,is_gallery\na.jpg,1,maybe,True", "line 2: expected True or False"),
         (b"path,id,camera\na.jpg,1,x\na.jpg,2,", "no camera"),
     ],
 )
@@ -151,7 +155,9 @@ def test_feature_files_round_trip(tmp_path):
     [
         ({"x": np.eye(2)}, "needs the arrays"),
         ({"features": np.eye(2), "ids": np.array(["a", "b"], dtype=object)}, "dtype=str"),
-        ({"features": np.eye(2), "ids": [1]}, "expected 1 feature rows"),
+        ({"features": np.eye(2), "ids": [1]}, "an entry per row.*'ids'"),
+        ({"features": np.eye(2), "ids": [1, 2], "cameras": 3}, "f.npz: .*'cameras' of shape"),
+        ({"features": np.eye(2), "ids": [1, 2], "cameras": [1, np.nan]}, "no camera"),
         ({"features": [[1, 2], [np.nan, 0]], "ids": [1, 2]}, "rows 1"),
         ({"features": np.eye(2), "ids": [1, 2], "parts": [0.5]}, "integer rows"),
         ({"features": np.eye(2), "ids": [1, 2], "format_version": 99}, "newer"),

@@ -1,9 +1,15 @@
+import io
+import struct
+import sys
+import zlib
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
-from mcekiss_torch import extract, load_images, make_descriptor
+from mcekiss_torch import extract, load_data, load_images, make_descriptor
+from mcekiss_torch.data import photos
 
 
 @pytest.fixture
@@ -85,3 +91,62 @@ def test_oversized_images_are_refused_from_their_header(side, tmp_path):
     (tmp_path / "huge.ppm").write_text(f"P6 {side} {side} 255\n")
     with pytest.raises(ValueError, match="limit of 80,000,000 pixels"):
         load_images(tmp_path / "huge.ppm")
+
+
+@pytest.mark.parametrize("ending", ["jpe", "avif", "HEIC", "jp2", "tga", "pnm", "mpo"])
+def test_every_ending_is_found_and_read(ending, image, tmp_path):
+    assert photos.is_image(f"a.{ending}") and not photos.is_image("a.eps")
+    for name in ("anna", "bob"):
+        (tmp_path / name).mkdir()
+        image.save(tmp_path / name / f"1.{ending}", quality=95)
+    found = load_images(load_data(tmp_path).paths)
+    assert len(found) == 2 and (found.float() - load_images(image)).abs().mean() < 4
+
+
+def test_heic_without_its_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(photos, "_formats", lambda: ("JPEG",))
+    (tmp_path / "a.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(ValueError, match="a.heic .*`heic` extra"):
+        load_images(tmp_path / "a.heic")
+
+
+def test_a_mistyped_tag_does_not_stop_the_rotation(image, tmp_path):
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.jpg", exif=exif, quality=95)
+    assert (load_images(tmp_path / "a.jpg").float() - load_images(image)).abs().mean() < 4
+
+
+@pytest.mark.parametrize("white", [255, 4095])
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.float32])
+def test_narrow_values_in_a_wide_file(white, dtype, image, tmp_path):
+    grey = image.convert("L")
+    Image.fromarray((np.array(grey) * (white / 255)).round().astype(dtype)).save(tmp_path / "a.tif")
+    assert torch.equal(load_images(tmp_path / "a.tif"), load_images(grey))
+
+
+def test_twelve_bit_colours_that_pillow_would_truncate_are_refused(tmp_path):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+    pixel = chunk(b"IDAT", zlib.compress(struct.pack(">BHHH", 0, 4000, 2000, 100)))
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + pixel + chunk(b"IEND", b""))
+    with pytest.raises(ValueError, match="a.png .nearly black"):
+        load_images(tmp_path / "a.png")
+
+
+def test_colour_profiles_are_applied_and_damaged_ones_ignored(image, tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    # A space whose red is sRGB's green, and whose green is its red.
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "GRB_".encode("utf-16-be"))
+    assert ImageCms.getProfileDescription(io.BytesIO(swapped)).startswith("GRB")
+    for profile, order in ((swapped, [1, 0, 2]), (srgb, [0, 1, 2]), (b"damaged", [0, 1, 2])):
+        image.save(tmp_path / "a.png", icc_profile=profile)
+        assert (
+            load_images(tmp_path / "a.png").int() - load_images(image)[:, order]
+        ).abs().max() < 3

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .arguments import make_parser
+from .terminal import show
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (ValueError, OSError, ImportError, MemoryError) as error:
         message = " ".join(str(error).splitlines()) or type(error).__name__
-        print(f"mcekiss: error: {message}", file=sys.stderr)
+        show(f"mcekiss: error: {message}", aside=True)
         return 1
     return 0

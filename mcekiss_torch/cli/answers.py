@@ -11,9 +11,12 @@ from typing import Any
 import torch
 
 from ..core.pixels import Size
+from ..data.boxes import is_there
 from ..data.images import load_images
+from ..evaluation.verdicts import VERDICTS
 from ..experiments.results import Strip
 from ..reid.answers import SearchResult
+from .terminal import one_line
 
 COLUMNS = ("query", "verdict", "id", "probability", "runner_up", "match")
 
@@ -36,7 +39,8 @@ def table(query: str, result: SearchResult) -> str:
         f"{i:4}  {m.distance:9.4f}  {m.id or '-':{width}}  {m.path}"
         for i, m in enumerate(result, 1)
     ]
-    return "\n".join([_headline(query, result), f"rank   distance  {'id':{width}}  path", *rows])
+    lines = [_headline(query, result), f"rank   distance  {'id':{width}}  path", *rows]
+    return "\n".join(map(one_line, lines))
 
 
 def spreadsheet(queries: Sequence[str], results: Sequence[SearchResult]) -> bytes:
@@ -60,7 +64,7 @@ def csv_bytes(rows: Sequence[Sequence[str]]) -> bytes:
 def strip(query: str, image: str, result: SearchResult, size: Size) -> Strip:
     """The named identity's images are framed green. One that has gone is drawn blank."""
     blank = torch.full((3, *size), 200, dtype=torch.uint8)
-    shown = [m.path if m.path and Path(m.path).is_file() else blank for m in result]
+    shown = [m.path if m.path and is_there(m.path) else blank for m in result]
     captions = [f"{m.id or Path(m.path or '').name}\n{m.distance:.3f}" for m in result]
     named = [result.identity is not None and result.identity in (m.id, m.path) for m in result]
     pixels = load_images([image, *shown], size)
@@ -70,9 +74,10 @@ def strip(query: str, image: str, result: SearchResult, size: Size) -> Strip:
 def _headline(query: str, result: SearchResult) -> str:
     best = result.candidates[0]
     chance = "" if best.probability is None else f", {best.probability:.0%}"
+    name = f'"{best.id}"' if best.id.lower() in VERDICTS else best.id
     if result.verdict == "known":
-        return f"{query}: {best.id} (known{chance})"
-    return f"{query}: {result.verdict} (best guess {best.id}{chance})"
+        return f"{query}: {name} (known{chance})"
+    return f"{query}: {result.verdict} (best guess {name}{chance})"
 
 
 def _as_text(cell: str) -> str:

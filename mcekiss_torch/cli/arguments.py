@@ -5,6 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from ..core.names import DEFAULT_FEATURES, FORMS, GALLERY_RULES, METHODS
+from .terminal import one_line
 
 
 class _Parser(argparse.ArgumentParser):
@@ -12,7 +13,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**options, argument_default=argparse.SUPPRESS, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {one_line(message)} (see --help)\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -82,10 +83,13 @@ def make_parser() -> argparse.ArgumentParser:
         "--save-gallery", metavar="FILE", help="save the gallery, to search it again"
     )
 
+    _add_reading(search)
+
     group = command("group", "sort photos into individuals")
     group.add_argument("photos", metavar="FOLDER", help="a folder or a CSV of images")
     group.add_argument("--model", required=True, metavar="FILE")
     group.add_argument("--csv", required=True, metavar="FILE", help="the path,id table to write")
+    _add_reading(group, ids=False)
 
     export = command("export", "write one ONNX file from images to vectors", device=False)
     export.add_argument("--model", required=True, metavar="FILE")
@@ -107,7 +111,7 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="VIPeR, Market-1501, a folder per identity, a CSV, an .npz or a .mat "
+        help="a folder per identity, a data set's folder, a CSV, an .npz or a .mat "
         "(default: synthetic people)",
     )
     group.add_argument(
@@ -122,6 +126,15 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
         metavar="HxW",
         help="for features that have no size of their own (default: 128x48)",
     )
+    _add_reading(group)
+
+
+def _add_reading(parser: argparse._ActionsContainer, ids: bool = True) -> None:
+    add = parser.add_argument
+    add("--columns", type=_columns, metavar="LIST", help="a CSV's names, as path=photo,id=animal")
+    if ids:
+        add("--junk", action="append", metavar="ID", help="an id that names nobody; repeat it")
+        add("--frequent", action="append", metavar="ID", help="one individual, despite many images")
 
 
 def _add_experiment(parser: argparse.ArgumentParser) -> None:
@@ -168,6 +181,13 @@ def _add_experiment(parser: argparse.ArgumentParser) -> None:
     )
     add("--xi", type=float, help="mce-paper: the sigmoid's slope (default: 0.03)")
     add("--lr", type=float, help="mce-paper: the step size (default: 0.1)")
+
+
+def _columns(text: str) -> dict[str, str]:
+    pairs = [item.partition("=") for item in text.split(",")]
+    if not all(equals for _, equals, _ in pairs):
+        raise argparse.ArgumentTypeError(f"expected a list like path=photo,id=animal, got {text!r}")
+    return {meaning.strip(): name.strip() for meaning, _, name in pairs}
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -31,9 +31,11 @@ from .export import export
 from .group import group
 from .remove import remove
 from .search import search
+from .terminal import show
 
 Options = dict[str, Any]
 ON_MODELS: dict[str, Callable[..., None]] = {c.__name__: c for c in (search, remove, group, export)}
+READING = ("columns", "junk", "frequent")
 #: `extract` holds so many numbers at a time.
 EXTRACTED_AT_ONCE = 1 << 26
 
@@ -117,14 +119,15 @@ def _extract(options: Options) -> None:
 
 
 def _data(options: Options) -> ReIDData:
+    reading = {name: options.pop(name) for name in READING if name in options}
     if "data" not in options:
         return demo_data()
-    return load_data(options.pop("data"), unlabelled="unlabelled" in options)
+    return load_data(options.pop("data"), unlabelled="unlabelled" in options, **reading)
 
 
 def _prepare(options: Options, *more_files: str) -> tuple[ReIDData, Iterable[Path], bool]:
     """Read the data's listing, and list where the outputs may go."""
-    name = Path(options.get("data", "demo")).resolve().stem or "run"
+    name = Path(os.path.realpath(options.get("data", "demo"))).stem or "run"
     out, overwrite = options.pop("out", None), options.pop("overwrite", False)
     first = Path(out) if out else next(path for path in _numbered(name) if not path.exists())
     files = [first / file for file in (*RESULT_FILES, *more_files)]
@@ -157,7 +160,7 @@ def _save(outs: Iterable[Path], results: Results, model: ReIDModel | None, overw
 
 def _say(text: str) -> None:
     if place()[0] == 0:
-        print(text, flush=True)
+        show(text)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..reid.entries import Entries
+from .terminal import show
 
 
 def remove(gallery: str, ids: Sequence[str] = (), photos: Sequence[str] = ()) -> None:
@@ -11,4 +12,4 @@ def remove(gallery: str, ids: Sequence[str] = (), photos: Sequence[str] = ()) ->
     entries = Entries.load(gallery)
     count = entries.remove(ids, photos)
     entries.save(gallery, overwrite=True)
-    print(f"Removed {count:,} images from {gallery}; {len(entries):,} are left.")
+    show(f"Removed {count:,} images from {gallery}; {len(entries):,} are left.")

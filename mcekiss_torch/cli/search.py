@@ -1,23 +1,27 @@
 """The search command."""
 
 import json as jsonlib
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.files import write_files
 from ..core.labels import name_some
-from ..data.images import SUFFIXES
-from ..data.layouts import list_gallery
+from ..data.boxes import file_of, is_there
+from ..data.columns import Columns
+from ..data.loading import is_listing, list_images, read_records
+from ..data.photos import is_image
 from ..evaluation.verdicts import VERDICTS
 from ..reid.entries import same_file
 from ..reid.gallery import Gallery
 from ..reid.model import ReIDModel
+from ..reid.storage import envelope_of
 from . import answers
 from .destinations import check_destinations
+from .terminal import show, show_remarks
 
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}
+_OTHER_DATA = (".json", ".mat", ".npz", ".ods", ".parquet", ".txt", ".xls", ".xlsx", ".zip")
 #: A picture of more queries would be too tall to open.
 MOST_PICTURED = 200
 
@@ -33,6 +37,9 @@ def search(
     csv: str | None = None,
     picture: str | None = None,
     save_gallery: str | None = None,
+    columns: Columns | None = None,
+    junk: Sequence[str] = (),
+    frequent: Sequence[str] = (),
     device: str | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -47,24 +54,25 @@ def search(
     extending = bool(saved and save_gallery and same_file(str(saved), save_gallery))
     outputs = [path for path in (picture, csv, None if extending else save_gallery) if path]
     check_destinations(map(Path, outputs), overwrite, [model, *gallery, *queries])
-    files = [
-        file for query in queries for file in (list_gallery(Path(query), True) or [[query]])[0]
-    ]
+    files = [file for query in queries for file in images_in(query, columns)]
+    listings = {p: read_records(p, columns, junk, frequent) for p in sources if is_listing(p)}
+    for data in listings.values():
+        show_remarks(data.source, data.remarks())
     names = [", ".join(queries)] if same_person and queries else files
     if picture and len(names) > MOST_PICTURED:
         raise ValueError(f"--picture draws at most {MOST_PICTURED} queries, got {len(names):,}")
 
     loaded = ReIDModel.load(model, device=device)
-    if absent := [file for file in files if not Path(file).exists()]:
+    if absent := [file for file in files if not is_there(file)]:
         raise FileNotFoundError(f"cannot read the query {name_some(absent)}: it does not exist")
     size = loaded.image_descriptor().size
     enrolled = Gallery(loaded) if saved is None else Gallery.load(saved, loaded)
     enrolled.cross_camera = cross_camera or enrolled.cross_camera
     for source in sources:
-        enrolled.add(source)
+        enrolled.add(listings.get(source, source))
     if save_gallery:
         enrolled.save(save_gallery, overwrite=overwrite or extending)
-        print(f"Saved {len(enrolled):,} images in {save_gallery}", file=sys.stderr)
+        show(f"Saved {len(enrolled):,} images in {save_gallery}", aside=True)
     if not queries:
         return
 
@@ -82,21 +90,32 @@ def search(
         return print(jsonlib.dumps(list(map(answers.record, names, results)), indent=1))
     if csv:
         counts = Counter(result.verdict for result in results)
-        print(f"Wrote {csv}: {', '.join(f'{counts[v]:,} {v}' for v in VERDICTS)}.")
+        show(f"Wrote {csv}: {', '.join(f'{counts[v]:,} {v}' for v in VERDICTS)}.")
     else:
-        print("\n\n".join(map(answers.table, names, results)))
+        show("\n\n".join(map(answers.table, names, results)))
     if results[0].caveat:
-        print(f"\n{results[0].caveat}")
+        show(f"\n{results[0].caveat}")
+
+
+def images_in(query: str, columns: Columns | None) -> list[str]:
+    if not is_listing(query):
+        return [query]
+    data = list_images(Path(query), columns)
+    show_remarks(data.source, data.remarks())
+    return [data.name(row) for row in range(len(data))]
 
 
 def _sort_sources(paths: Sequence[Path]) -> tuple[Path | None, list[Path]]:
     """The saved gallery among the paths, if there is one, and the rest."""
     for path in paths:
-        if not path.exists():
+        if not is_there(path):
             raise FileNotFoundError(f"the gallery {path} does not exist")
-    saved = [
-        p for p in paths if p.is_file() and p.suffix.lower() not in (*SUFFIXES, ".csv", ".tsv")
-    ]
+    saved = [path for path in paths if not is_listing(path) and not is_image(file_of(path))]
+    for path in saved:
+        if path.suffix.lower() in _OTHER_DATA and not envelope_of(path):
+            raise ValueError(
+                f"the gallery {path} is not a folder, a CSV, an image or a saved gallery"
+            )
     if len(saved) > 1:
         raise ValueError("give at most one saved gallery; folders and CSVs can extend it")
     return saved[0] if saved else None, [path for path in paths if path not in saved]

@@ -3,8 +3,8 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,7 +26,7 @@ def write_files(contents: Mapping[Path, Content], *, overwrite: bool = False) ->
             path = Path(os.path.realpath(name))
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = drafts[path] = path.with_name(f".{uuid.uuid4().hex}.partial")
-            with draft.open("xb") as file:
+            with _naming(name), draft.open("xb") as file:
                 cleanup.callback(draft.unlink, missing_ok=True)
                 if path.exists():
                     shutil.copymode(path, draft)
@@ -40,6 +40,17 @@ def write_files(contents: Mapping[Path, Content], *, overwrite: bool = False) ->
             _claim(list(drafts))
         for path, draft in drafts.items():
             draft.replace(path)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, or the draft."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def _claim(paths: list[Path]) -> None:

@@ -1,5 +1,6 @@
 """Ids, cameras and groups of any type, as integer codes."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor
 Labels = Any
 
 JUNK = -1
-#: Ids that name nobody. Such rows are never trained on, matched or ranked.
-JUNK_NAMES = frozenset({"-1", "", "unknown", "nan", "none"})
+#: How tables spell a missing value. Nan and Na are people.
+_BLANK = re.compile(r"(?i:none|null|#?n/a|<na>|#[a-z/0]+[!?])|nan|NaN|NAN|NaT|NA|na|\?*|-")
+#: Like a blank one, these ids name nobody. Such rows are never trained on, matched or ranked.
+_NOBODY = re.compile(r"-1(\.0*)?|unknown", re.IGNORECASE)
 
 
 def as_text(labels: Labels, name: str = "ids") -> np.ndarray:
@@ -23,9 +26,20 @@ def as_text(labels: Labels, name: str = "ids") -> np.ndarray:
     return np.char.strip(values.astype(str))
 
 
+def is_blank(text: str) -> bool:
+    return bool(_BLANK.fullmatch(text))
+
+
+def blanked(labels: np.ndarray) -> np.ndarray:
+    """Text in which every missing value is ""."""
+    missing = [name for name in np.unique(labels).tolist() if is_blank(name)]
+    return np.where(np.isin(labels, missing), "", labels)
+
+
 def is_junk(ids: Labels) -> np.ndarray:
     names, inverse = np.unique(as_text(ids), return_inverse=True)
-    return np.array([name.lower() in JUNK_NAMES for name in names], dtype=bool)[inverse]
+    junk = [is_blank(name) or bool(_NOBODY.fullmatch(name)) for name in names.tolist()]
+    return np.array(junk, dtype=bool)[inverse]
 
 
 def encode(*columns: Labels, name: str = "ids", junk: bool = False) -> list[Tensor]:

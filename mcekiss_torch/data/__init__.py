@@ -4,7 +4,7 @@ from .dataset import ReIDData
 from .demo import demo_data
 from .feature_files import write_npz
 from .images import load_images
-from .layouts import load_data
+from .loading import load_data
 from .pairs import VIPeRPairs
 from .sampler import IdentitySampler
 from .splits import Split, make_splits, split_by_identity

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.labels import Labels, as_text, check_length, is_junk, name_some
+from ..core.labels import Labels, as_text, blanked, check_length, is_junk, name_some
 from ..core.parts import Part
-
-ROLES = ("train", "query", "gallery")
+from .folders import is_hidden
+from .vocabulary import ROLE_OF_WORD, ROLES
 
 
 @dataclass(eq=False)
@@ -18,8 +18,9 @@ class ReIDData:
     """One entry per image in every column. Labels are kept as text.
 
     The images are `pixels` (N, 3, H, W) if given, else the files in `paths`; `features` (N, D)
-    stand in for both. `roles` is the data's own split, with the values train, query and gallery.
-    A group (a burst or a track) belongs to one identity; a blank one is an image on its own.
+    stand in for both. `roles` is the data's own split, with values such as train, test, query
+    and gallery. A group (a burst or a track) belongs to one identity; a blank one is an image
+    on its own.
     """
 
     ids: np.ndarray
@@ -42,10 +43,13 @@ class ReIDData:
         self.ids = as_text(self.ids)
         for name in ("paths", "cameras", "groups", "roles"):
             column: Labels = getattr(self, name)
-            check_length(column, len(self), name)
             if column is not None:
-                text = np.array([str(p) for p in column]) if name == "paths" else None
-                setattr(self, name, as_text(column, name) if text is None else text)
+                column = (
+                    np.asarray(column, str) if name == "paths" else blanked(as_text(column, name))
+                )
+                if column.shape != self.ids.shape:
+                    raise ValueError(f"expected {len(self)} {name}, one per row, got {column.size}")
+                setattr(self, name, column)
         check_length(self.pixels, len(self), "images")
         check_length(self.features, len(self), "feature rows")
         if self.paths is None and self.pixels is None and self.features is None:
@@ -56,9 +60,7 @@ class ReIDData:
         self.junk &= not self.junk.all()
         self.cameras = self._complete("camera", self.cameras)
         roles = self._complete("split", self.roles)
-        self.roles = None if roles is None else np.char.lower(roles)
-        if self.roles is not None:
-            self._refuse(~np.isin(self.roles, ROLES), f"a split other than {', '.join(ROLES)}")
+        self.roles = None if roles is None else self._standard(np.char.lower(roles))
         if self.groups is not None and (self.groups == "").all():
             self.groups = None
 
@@ -78,6 +80,12 @@ class ReIDData:
             return None
         return self.cameras
 
+    def has_role(self, *roles: str) -> np.ndarray:
+        """Which rows the data's own split puts in any of these parts: (N,) booleans."""
+        if self.roles is None:
+            return np.zeros(len(self), dtype=bool)
+        return np.isin(self.roles, roles) & ~self.junk
+
     def units(self, by_id: bool = True) -> np.ndarray:
         """Codes for what must stay together: a group, or else a single image.
 
@@ -94,7 +102,9 @@ class ReIDData:
     ) -> tuple[np.ndarray, np.ndarray | None, Tensor | None]:
         """Ids, cameras and groups of some rows, as fitting and scoring take them."""
         views = self.views
-        groups = None if self.groups is None else torch.from_numpy(self.units(by_id)[rows])
+        # An image that is both a query and in the gallery must not find itself.
+        grouped = self.groups is not None or self.has_role("both").any()
+        groups = torch.from_numpy(self.units(by_id)[rows]) if grouped else None
         return self.ids[rows], None if views is None else views[rows], groups
 
     def name(self, row: int) -> str:
@@ -118,16 +128,38 @@ class ReIDData:
         lines = [f"{self.source} ({self.layout}): {', '.join(found)}"]
         if self.views is None:
             lines.append("One camera or none, so the same-camera rule is off.")
+        if held := int(self.has_role("val").sum()):
+            lines.append(f"{held:,} validation images take no part in the data's own split.")
+        return "\n".join([*lines, *self.remarks()])
+
+    def remarks(self) -> list[str]:
+        """What names nobody, and what was not read."""
+        lines, n = [], self.counts()
         if n["junk"]:
-            lines.append(f"{n['junk']:,} junk images (id -1, blank or unknown) are left out.")
+            first = self.name(int(self.junk.argmax()))
+            lines.append(f"{n['junk']:,} junk images have no id, or one like -1; first {first}.")
         if n["distractors"]:
             lines.append(f"{n['distractors']:,} distractors stay in the gallery as non-matches.")
         if self.passed_over:
-            lines.append(f"Passed over {n['passed_over']:,}: {name_some(self.passed_over, 5)}")
-        return "\n".join(lines)
+            names = sorted(self.passed_over, key=lambda name: is_hidden(name.split("/")[-1]))
+            lines.append(f"Passed over {n['passed_over']:,}: {name_some(names, 5)}")
+        return lines
 
     def __repr__(self) -> str:
         return self.summary()
+
+    def _standard(self, words: np.ndarray) -> np.ndarray:
+        """Validation stands in for a missing test part, and beside queries that is the gallery."""
+        roles = np.array([ROLE_OF_WORD.get(word, word) for word in words.tolist()], dtype=object)
+        unknown = ~np.isin(roles, [*ROLES])
+        found = name_some(sorted(set(words[unknown & ~self.junk].tolist())), 3)
+        self._refuse(unknown, f"a split other than train, val, test, query, gallery ({found})")
+        present = set(roles[~self.junk])
+        if present <= {"train", "val"}:
+            roles[roles == "val"] = "test"
+        elif "query" in present and not present & {"gallery", "both"}:
+            roles[roles == "test"] = "gallery"
+        return roles.astype(str)
 
     def _complete(self, name: str, column: np.ndarray | None) -> np.ndarray | None:
         """None for a column that is blank throughout; an error for one that is blank in part."""

@@ -32,6 +32,10 @@ def read_npz(path: Path) -> ReIDData:
         raise ValueError(f"{path} was written by a newer mcekiss-torch: upgrade to read it")
     if "features" not in arrays or "ids" not in arrays:
         raise ValueError(f"{path} needs the arrays 'features' and 'ids'; it has {names}")
+    for key in ("ids", "paths", "cameras", "groups", "split"):
+        if key in arrays and arrays[key].shape != arrays["features"].shape[:1]:
+            shapes = f"{arrays['features'].shape}, got {key!r} of shape {arrays[key].shape}"
+            raise ValueError(f"{path}: expected an entry per row of the features {shapes}")
     return ReIDData(
         arrays["ids"],
         arrays.get("paths"),

@@ -1,31 +1,25 @@
-"""Decoding images as people have them."""
+"""Images of any kind, in batches of pixels."""
 
 import hashlib
 import os
-import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from ..core.devices import CPU
 from ..core.pixels import DEFAULT_SIZE, Size, Views, channels_first, to_pixels, to_views
+from .boxes import box_of, cut, file_of
+from .photos import read_photo, to_rgb
 
 #: A path, a PIL image, or a tensor or array (3, H, W) or (H, W, 3), uint8 or float in [0, 1].
 ImageLike = str | os.PathLike[str] | Image.Image | Tensor | np.ndarray
-
-SUFFIXES = frozenset(
-    [".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"]
-)
-MAX_PIXELS = 80_000_000
-# Only these decoders ever see a file, whatever its name.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 
 
 def as_batch(images: Any) -> Sequence[ImageLike]:
@@ -54,17 +48,8 @@ def crops(frame: ImageLike, boxes: Any) -> list[Tensor]:
     corners = np.asarray(boxes.detach().cpu() if isinstance(boxes, Tensor) else boxes, float)
     if corners.size and (corners.ndim > 2 or corners.shape[-1:] != (4,)):
         raise ValueError(f"expected boxes of shape (N, 4), as x1, y1, x2, y2, got {corners.shape}")
-    whole, found = _decode(frame), []
-    height, width = whole.shape[-2:]
-    for number, box in enumerate(corners.reshape(-1, 4)):
-        x1, y1, x2, y2 = box.round().clip(0, [width, height] * 2)
-        if not (x1 < x2 and y1 < y2):
-            raise ValueError(
-                f"box {number}, {box.tolist()}, has no area in a frame {width} wide and {height} "
-                "high: expected x1, y1, x2, y2 in pixels"
-            )
-        found.append(whole[..., int(y1) : int(y2), int(x1) : int(x2)])
-    return found
+    whole = _decode(frame)
+    return [cut(whole, box, f"box {number}") for number, box in enumerate(corners.reshape(-1, 4))]
 
 
 def stream_images(
@@ -118,51 +103,23 @@ def _decoded(
 
 def _decode_all(images: Sequence[ImageLike], sizes: Sequence[Size]) -> Piece:
     views = {s: torch.empty((len(images), 3, *s), dtype=torch.uint8, device=CPU) for s in sizes}
-    problems = []
+    # A frame's boxes usually follow each other.
+    problems, read = [], lru_cache(1)(read_photo)
     for i, image in enumerate(images):
         try:
-            original = _decode(image)
-        except _DECODING_ERRORS as error:
-            problems.append(f"{image} ({_cause(error)})")
+            original = _decode(image, read)
+        except (OSError, ValueError) as error:
+            problems.append(f"{image} ({error})")
         else:
             for size, pixels in views.items():
                 pixels[i] = to_pixels(original[None], size)[0]
     return views, problems
 
 
-def _decode(image: ImageLike) -> Tensor:
-    if not isinstance(image, Tensor | np.ndarray):
-        image = _to_rgb(image) if isinstance(image, Image.Image) else _read(image)
-    return channels_first(image)
-
-
-def _read(path: str | os.PathLike[str]) -> np.ndarray:
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            return _to_rgb(image)
-    except Image.DecompressionBombError:
-        raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from None
-
-
-def _to_rgb(image: Image.Image) -> np.ndarray:
-    """Upright 8-bit RGB (H, W, 3). Transparent areas show a middle grey."""
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"{image.width} x {image.height}, over the limit of {MAX_PIXELS:,} pixels")
-    if image.getexif().get(0x0112, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion would clip these at 255.
-        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
-        if not 0 <= levels.min() <= levels.max() <= 255.5:
-            raise ValueError("expected 16-bit integers or floats in [0, 1]")
-        image = Image.fromarray(levels.round().astype(np.uint8))
-    if image.has_transparency_data:
-        ground = Image.new("RGBA", image.size, (128, 128, 128, 255))
-        image = Image.alpha_composite(ground, image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, Image.UnidentifiedImageError):
-        return "not an image in a known format"
-    return getattr(error, "strerror", None) or str(error)
+def _decode(image: ImageLike, read: Callable[[str], np.ndarray] = read_photo) -> Tensor:
+    if isinstance(image, Tensor | np.ndarray):
+        return channels_first(image)
+    if isinstance(image, Image.Image):
+        return channels_first(to_rgb(image))
+    whole, box = channels_first(read(file_of(image))), box_of(image)
+    return whole if box is None else cut(whole, box)

@@ -1,206 +1,212 @@
-"""Recognising what `--data` points at."""
+"""Recognising a folder's layout by its structure."""
 
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ..core.files import PathLike
 from ..core.labels import name_some
 from .dataset import ReIDData
-from .feature_files import read_mat, read_npz
-from .images import SUFFIXES
-from .tables import read_csv
+from .folders import Place, beside, find_images, image_folders
+from .vocabulary import (
+    CAMERA_FOLDER,
+    LISTED_FILE,
+    MARKET_DISTRACTOR,
+    MARKET_NAME,
+    MSMT_NAME,
+    VIPER_CAMERAS,
+    VIPER_NAME,
+    names_nobody,
+    role_of,
+)
 
 LAYOUTS = (
-    "The layouts are: VIPeR (cam_a/ and cam_b/ with ID_ANGLE.bmp); Market-1501 "
-    "(bounding_box_train/, query/ and bounding_box_test/ with ID_cCAMERA...jpg); a folder per "
-    "identity (ID/image, or ID/GROUP/image for bursts); an .npz of features. For anything else, "
-    "write a CSV with the header 'path,id,camera,split' and rows such as "
-    "'images/a.jpg,anna,door,train' (camera and split are optional)"
+    "The layouts are a folder per identity, VIPeR's, names like Market-1501's (0002_c1...), "
+    "train/, query/ and gallery/ of either kind, and MSMT17's lists. For anything else, write a "
+    "CSV with the header 'path,id,camera,split' (camera and split are optional)"
 )
-_MARKET = {"bounding_box_train": "train", "query": "query", "bounding_box_test": "gallery"}
-_VIPER = {"cam_a": "a", "cam_b": "b"}
-_CAMERA = r"cam(era)?[ _-]?\d+|cam(era)?[ _-][a-z]|cam[ab]"
-# Folders named like this are splits or cameras: reading them as identities would be wrong.
-_NOT_AN_IDENTITY = re.compile(
-    r"((image|bounding)_?(box_)?)?(train(ing)?|test(ing)?|val(id(ation)?)?|query|gallery|probe)"
-    rf"([ _-]?(all|set|images))?|{_CAMERA}|images|gt_bbox",
-    re.IGNORECASE,
-)
+#: One or two folders with so many subfolders each are sets of individuals, not individuals.
+MANY_SUBFOLDERS = 10
 
 
-def load_data(path: PathLike, *, unlabelled: bool = False) -> ReIDData:
-    """Read a data set folder, a folder per identity, a CSV, an .npz or a .mat, but no image.
+class Record(NamedTuple):
+    """An image's columns. One that is not known is blank."""
 
-    With `unlabelled`, a flat folder or a CSV without ids will do.
-    """
-    path = Path(path).expanduser()
-    if path.is_dir():
-        return _read_folder(path, unlabelled)
-    if unlabelled and path.suffix.lower() in (".csv", ".tsv") and path.exists():
-        return read_csv(path, unlabelled=True)
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
-    readers = {".csv": read_csv, ".tsv": read_csv, ".npz": read_npz, ".mat": read_mat}
-    if path.suffix.lower() not in readers:
-        raise ValueError(f"{path} is not a folder, .csv, .tsv, .npz or .mat. {LAYOUTS}")
-    return readers[path.suffix.lower()](path)
+    id: str
+    path: str
+    camera: str = ""
+    group: str = ""
+    role: str = ""
 
 
-def list_gallery(path: Path, unlabelled: bool = False) -> tuple[list[str], list[str]] | None:
-    """The images and ids in a folder or a CSV; None for any other path. A blank id names nobody.
-
-    An image's id is the subfolder that holds it, unless that is named like a split or a camera.
-    With `unlabelled`, a CSV needs no ids.
-    """
-    if path.suffix.lower() in (".csv", ".tsv") and not path.is_dir():
-        data = read_csv(path, unlabelled)
-        assert data.paths is not None
-        return data.paths.tolist(), data.ids.tolist()
-    if not path.is_dir():
-        return None
-    images, _ = find_images(path)
-    if not images:
-        raise ValueError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))})")
-    tops = [image.relative_to(path).parts[:-1] for image in images]
-    ids = [top[0] if top and not _NOT_AN_IDENTITY.fullmatch(top[0]) else "" for top in tops]
-    return [str(image) for image in images], ids
+class Listing(NamedTuple):
+    layout: str
+    records: list[Record]
+    passed_over: list[str]
 
 
-def in_one_camera_folder(paths: Iterable[str]) -> bool:
-    folders = {os.path.dirname(path) for path in paths}
-    return len(folders) == 1 and bool(
-        re.fullmatch(_CAMERA, os.path.basename(folders.pop()).lower())
-    )
-
-
-def find_images(folder: Path) -> tuple[list[Path], list[str]]:
-    """The images below a folder, sorted, and the names of what else is there."""
-    images, others, seen = [], [], set()
-    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
-        here = Path(parent)
-        if here.resolve() in seen:
-            raise ValueError(f"{here} is a link to a folder that was already read")
-        seen.add(here.resolve())
-        # A run's own outputs hold a picture that is not of anybody.
-        skipped = [f for f in folders if _hidden(f) or (here / f / "results.json").exists()]
-        folders[:] = sorted(set(folders) - set(skipped))
-        for name in sorted(files):
-            if not _hidden(name) and os.path.splitext(name)[1].lower() in SUFFIXES:
-                images.append(here / name)
-            else:
-                skipped.append(name)
-        others += [str((here / name).relative_to(folder)) for name in skipped]
-    return images, others
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
-
-
-def _read_folder(root: Path, unlabelled: bool) -> ReIDData:
-    folders = {p.name for p in root.iterdir() if p.is_dir() and not _hidden(p.name)}
-    if set(_MARKET) <= folders:
-        return _read_named(root, _MARKET, r"(-1|\d{4})_c(\d)s\d+_", "Market-1501")
-    if set(_VIPER) <= folders and not any(find_images(root / f)[0] for f in folders - set(_VIPER)):
-        return _read_named(root, _VIPER, r"(\d{3})_\d+\.", "VIPeR")
-    if len(folders) == 1 and not any(p.suffix.lower() in SUFFIXES for p in root.iterdir()):
-        (only,) = folders
-        if only.lower().startswith(("viper", "market")):
-            return _read_folder(root / only, unlabelled)
-    if unlabelled and (data := _read_without_ids(root)):
+def read_folder(root: Path) -> ReIDData:
+    """Images that the layout gives no identity have a blank id."""
+    folders = image_folders(root)
+    if len(folders) == 1 and _is_wrapper(root, folders[0]):
+        data = read_folder(root / folders[0])
+        data.passed_over += beside(root, folders)
         return data
-    suspects = sorted(name for name in folders if _NOT_AN_IDENTITY.fullmatch(name))
-    if suspects:
-        raise ValueError(
-            f"{root} has {name_some(suspects)}, which look like splits or cameras, but it is not a "
-            f"known layout. {LAYOUTS}"
-        )
-    return _read_identity_folders(root)
-
-
-def _read_without_ids(root: Path) -> ReIDData | None:
-    """Images that mostly lie loose, or in a folder per camera with any tracks as its subfolders."""
-    images, others = find_images(root)
-    places = [path.relative_to(root).parts[:-1] for path in images]
-    tops, cameras, groups = [place[0] for place in places if place], None, None
-    if all(place and re.fullmatch(_CAMERA, place[0].lower()) for place in places):
-        cameras = np.array(tops)
-        groups = np.array(["/".join(place) * (len(place) > 1) for place in places])
-    elif len(set(tops)) > 1 and 2 * len(tops) > len(images):
-        return None
-    if not images:
-        return None
-    ids, paths = np.full(len(images), ""), np.array(list(map(str, images)))
+    if splits := _splits(folders):
+        found = _read_lists(root, splits) or _read_splits(root, splits)
+    else:
+        found = _read_part(root)
+    if not found.records:
+        held = f", only {name_some(found.passed_over, 5)}" * bool(found.passed_over)
+        raise ValueError(f"{root} holds no images{held}")
+    ids, paths, cameras, groups, roles = map(np.array, zip(*found.records, strict=True))
     return ReIDData(
         ids,
         paths,
         cameras,
         groups,
+        roles,
         source=str(root),
-        layout="no ids",
-        passed_over=others,
+        layout=found.layout,
+        distractor_id=MARKET_DISTRACTOR if _has_distractors(root, found.records) else None,
+        passed_over=found.passed_over,
         unlabelled=True,
     )
 
 
-def _read_named(root: Path, folders: dict[str, str], pattern: str, layout: str) -> ReIDData:
-    """A layout whose file names hold the id. Its folders are cameras (VIPeR) or splits (Market)."""
-    rows, passed_over = [], []
-    for folder, label in folders.items():
-        images, others = find_images(root / folder)
-        passed_over += [f"{folder}/{name}" for name in others]
-        found = [(path, re.match(pattern, path.name)) for path in images]
-        wrong = [path.name for path, match in found if not match or path.parent.name != folder]
-        if wrong or not images:
-            problem = f"has other names: {name_some(wrong, 3)}" if wrong else "has no images"
-            raise ValueError(f"{root} resembles {layout}, but {folder}/ {problem}. {LAYOUTS}")
-        rows += [(str(path), label, *match.groups()) for path, match in found if match]
-    paths, labels, ids, *cameras = np.array(rows).T
-    if cameras:
-        return ReIDData(
-            ids,
-            paths,
-            cameras[0],
-            roles=labels,
-            source=str(root),
-            layout=layout,
-            distractor_id="0000",
-            passed_over=passed_over,
-        )
-    first, second = (sorted(ids[labels == camera]) for camera in folders.values())
-    if first != second or len(set(first)) < len(first):
-        raise ValueError(
-            f"{root} resembles {layout}, but not every id has one image per camera. {LAYOUTS}"
-        )
-    return ReIDData(ids, paths, labels, source=str(root), layout=layout, passed_over=passed_over)
+def in_one_camera_folder(paths: Iterable[str]) -> bool:
+    folders = {os.path.dirname(path) for path in paths}
+    return len(folders) == 1 and bool(CAMERA_FOLDER.fullmatch(os.path.basename(folders.pop())))
 
 
-def _read_identity_folders(root: Path) -> ReIDData:
-    images, passed_over = find_images(root)
-    placed = [(path, path.relative_to(root).parts) for path in images]
-    passed_over += [
-        f"{parts[0]} (in no identity's folder)" for _, parts in placed if len(parts) < 2
+def _splits(folders: Sequence[str]) -> dict[str, str]:
+    """If these are a split's folders, each part's: `query` wins over `multi-query`."""
+    roles = {name: role for name in folders if (role := role_of(name))}
+    chosen = {roles[name]: name for name in sorted(roles, key=len, reverse=True)}
+    if len(chosen) < 2 or 2 * len(roles) < len(folders):
+        return {}
+    return dict(sorted(chosen.items(), key=lambda item: (item[0] != "train", item[0] != "query")))
+
+
+def _is_wrapper(root: Path, name: str) -> bool:
+    """Whether the only folder here is a data set, and not an individual."""
+    inner = image_folders(root / name)
+    if _splits(inner) or set(inner) == set(VIPER_CAMERAS):
+        return True
+    loose = any(len(place) == 1 for place in find_images(root)[0])
+    return bool(inner) and names_nobody(name) and not CAMERA_FOLDER.fullmatch(name) and not loose
+
+
+def _read_splits(root: Path, splits: Mapping[str, str]) -> Listing:
+    records, passed_over, layouts = [], beside(root, [*splits.values()]), []
+    for role, folder in splits.items():
+        part = _read_part(root / folder)
+        records += [record._replace(role=role) for record in part.records]
+        passed_over += [f"{folder}/{name}" for name in part.passed_over]
+        layouts.append(part.layout)
+    return Listing(f"a folder per split; {layouts[0]}", records, passed_over)
+
+
+def _read_lists(root: Path, splits: Mapping[str, str]) -> Listing | None:
+    """Text files of `path id` lines, one per split. Each folder numbers its identities anew."""
+    records, read = [], [*splits.values()]
+    present = {folder: find_images(root / folder) for folder in read} if _lists(root) else {}
+    unlisted = {(folder, *place) for folder, (images, _) in present.items() for place in images}
+    for file, role in _lists(root).items():
+        own = "train" if role in ("train", "val") else "test"
+        folder = splits.get(role) or splits.get(own, "")
+        for number, line in enumerate(file.read_text("utf-8-sig").splitlines(), 1):
+            if not line.strip():
+                continue
+            match = LISTED_FILE.fullmatch(line.strip())
+            if not match or not (path := root / folder / match[1]).is_file():
+                raise ValueError(f"{file}, line {number}: expected a file in {folder}/ and its id")
+            camera = named["camera"] if (named := MSMT_NAME.match(path.name)) else ""
+            records.append(Record(f"{own}-{match[2]}", str(path), camera, role=role))
+            unlisted.discard(path.relative_to(root).parts)
+        read.append(file.name)
+    passed_over = [f"{'/'.join(place)} (in no list)" for place in sorted(unlisted)]
+    passed_over += [f"{folder}/{name}" for folder, (_, rest) in present.items() for name in rest]
+    return Listing("lists of files", records, passed_over + beside(root, read)) if records else None
+
+
+def _lists(root: Path) -> dict[Path, str]:
+    return {file: role for file in sorted(root.glob("list_*.txt")) if (role := role_of(file.stem))}
+
+
+def _read_part(root: Path) -> Listing:
+    """A folder that has no split of its own."""
+    places, passed_over = find_images(root)
+    tops = {place[0] for place in places if len(place) > 1}
+    paths = [os.path.join(root, *place) for place in places]
+    names = [MARKET_NAME.match(place[-1]) for place in places]
+    if tops and all(len(place) > 1 and CAMERA_FOLDER.fullmatch(place[0]) for place in places):
+        if not all(names):
+            return _read_cameras(places, paths)._replace(passed_over=passed_over)
+        tops = set()
+    if not tops and 2 * sum(map(bool, names)) > len(names):
+        records = [
+            Record(name["id"], path, name["camera"]) if name else Record("", path)
+            for name, path in zip(names, paths, strict=True)
+        ]
+        return Listing("ids in the files' names", records, passed_over)
+    _check_individuals(root, places, {name["id"] for name in names if name})
+    cameras = [name["camera"] for name in names if name] if all(names) else [""] * len(names)
+    ids = {top: "" if names_nobody(top) else top for top in tops}
+    records = [
+        Record(ids[place[0]] if place[1:] else "", path, camera, "/".join(place[1:-1]))
+        for place, path, camera in zip(places, paths, cameras, strict=True)
     ]
-    rows = [(str(path), parts[0], "/".join(parts[1:-1])) for path, parts in placed if parts[1:]]
-    if len({identity for _, identity, _ in rows}) < 2:
+    return Listing("a folder per identity" if tops else "no ids", records, passed_over)
+
+
+def _read_cameras(places: Sequence[Place], paths: Sequence[str]) -> Listing:
+    """A folder per camera: VIPeR, or else images without ids, with any tracks as subfolders."""
+    sides = {
+        camera: [m[1] for p in places if p[:-1] == (folder,) and (m := VIPER_NAME.match(p[-1]))]
+        for folder, camera in VIPER_CAMERAS.items()
+    }
+    first, second = sides.values()
+    if first == second and 2 * len(set(first)) == len(places):
+        cameras = [camera for camera, ids in sides.items() for _ in ids]
+        return Listing("VIPeR", list(map(Record, first + second, paths, cameras)), [])
+    records = [
+        Record("", path, place[0], "/".join(place[:-1]) * (len(place) > 2))
+        for place, path in zip(places, paths, strict=True)
+    ]
+    return Listing("a folder per camera, with no ids", records, [])
+
+
+def _check_individuals(root: Path, places: Sequence[Place], ids_in_names: set[str]) -> None:
+    """Refuse folders that hold many individuals each, such as the halves of a data set."""
+    below: dict[str, set[str]] = {place[0]: set() for place in places if len(place) > 1}
+    for top, *rest in places:
+        if rest[1:]:
+            below[top].add(rest[0])
+    sets = [top for top, inner in below.items() if _splits(sorted(inner))]
+    if below and (
+        len(ids_in_names) > 2 * len(below) + 1
+        or (len(below) <= 2 and min(map(len, below.values())) >= MANY_SUBFOLDERS)
+    ):
+        sets = sets or [*below]
+    if sets:
         raise ValueError(
-            f"{root} does not hold folders of images for two identities; --unlabelled needs none. "
-            + LAYOUTS
+            f"in {root}, {name_some([f'{top}/' for top in sets])} cannot be one individual each, "
+            f"but seem to be sets of their own: name one of them. {LAYOUTS}"
         )
-    paths, ids, groups = np.array(rows).T
-    return ReIDData(
-        ids,
-        paths,
-        groups=groups,
-        source=str(root),
-        layout="a folder per identity",
-        passed_over=passed_over,
+
+
+def _has_distractors(root: Path, records: Sequence[Record]) -> bool:
+    """Whether the id 0000 is Market-1501's, which only a gallery has, or somebody's number."""
+    own = [record for record in records if record.id == MARKET_DISTRACTOR]
+    if not own or any(record.role in ("train", "val", "query") for record in own):
+        return False
+    folder = Path(os.path.abspath(root))
+    name = MARKET_NAME.match(os.path.basename(own[0].path))
+    in_a_gallery = own[0].role or role_of(folder.name) in ("gallery", "test")
+    beside_queries = any(record.role == "query" for record in records) or (
+        in_a_gallery and any(role_of(path.name) == "query" for path in folder.parent.iterdir())
     )
+    return bool(beside_queries or (name and name["sequence"]))

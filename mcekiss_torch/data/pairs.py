@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from ..core.files import PathLike
 from ..core.labels import Labels, as_text, name_some
 from .images import load_images
-from .layouts import load_data
+from .loading import load_data
 
 
 class Pair(NamedTuple):

@@ -14,6 +14,10 @@ from ..core.names import GALLERY_RULES
 from .dataset import ReIDData
 
 TrainIds = int | Literal["all"] | None
+TESTED = ("test", "query", "gallery", "both")
+REPLACED = "; this replaces the data's own split"
+#: A split is closed-set if at least this share of its test identities train. Fewer are a leak.
+CLOSED_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,17 +72,19 @@ def make_splits(
     listed = None if splits is None else read_splits(splits, data)
     if listed is not None and (trials or 0) > len(listed):
         raise ValueError(f"{splits} has {len(listed)} splits, fewer than {trials} trials")
-    result = []
+    result, has_own = [], data.has_role(*TESTED).any()
     for trial in range(trials or (len(listed) if listed else 1)):
-        if train_ids == "all":
+        if train_ids == "all" and not (has_own and is_closed(data)):
             split = _closed_set(data, np.random.default_rng([seed, trial]))
+            split = replace(split, protocol=split.protocol + REPLACED * bool(has_own))
         elif listed is not None:
             split = split_by_identity(data, *listed[trial], gallery, (seed, trial))
             split = replace(
                 split, protocol=f"splits from {Path(str(splits)).name}; {split.protocol}"
             )
         else:
-            split = _random(data, train_ids, gallery, (seed, trial))
+            count = None if train_ids == "all" else train_ids
+            split = (_own if has_own else _random)(data, count, gallery, (seed, trial))
         check_split(data, split, training or len(split.train) > 0)
         result.append(split)
     return result
@@ -124,8 +130,8 @@ def split_by_identity(
     training = np.flatnonzero(np.isin(data.ids, as_text(train)) & data.people)
     tested = np.isin(data.ids, as_text(test)) & data.people & allowed
     distractors = ~data.junk & ~data.people & allowed
-    if data.roles is not None and (tested & (data.roles == "query")).any():
-        query, items = tested & (data.roles == "query"), data.roles == "gallery"
+    if (query := tested & data.has_role("query", "both")).any():
+        items = data.has_role("gallery", "both")
         rows = np.flatnonzero(query), np.flatnonzero(items & (tested | distractors))
         return Split(training, *rows, "the data's own queries and gallery")
     cameras = np.array([]) if data.views is None else np.unique(data.views[~data.junk])
@@ -154,8 +160,8 @@ def check_split(data: ReIDData, split: Split, training: bool = True) -> None:
     shared = np.intersect1d(data.ids[split.train], data.ids[test]).tolist()
     if shared and not split.closed_set:
         raise ValueError(
-            f"identities {name_some(shared)} are in both the training and the test part. "
-            "For known individuals, train on all identities (--train-ids all)"
+            f"identities {name_some(shared)} are in both the training and the test part, which "
+            "would inflate the scores: keep each on one side"
         )
     units = data.units()
     if training and not len(split.train):
@@ -208,7 +214,7 @@ def check_copies(data: ReIDData, split: Split, digests: np.ndarray) -> None:
                         data.ids[twin],
                         data.views[twin],
                     )
-                if not harmless:
+                if not harmless and not (first == "query" and row == twin):
                     copies.append(f"{data.name(twin)} ({first}) = {data.name(row)} ({second})")
     if copies:
         raise ValueError(
@@ -217,27 +223,48 @@ def check_copies(data: ReIDData, split: Split, digests: np.ndarray) -> None:
         )
 
 
+def is_closed(data: ReIDData) -> bool:
+    """Whether the data's own split tests the identities that it trains on."""
+    tested = _identities(data, data.has_role(*TESTED))
+    known = np.isin(tested, data.ids[data.has_role("train")])
+    return bool(known.any() and known.mean() >= CLOSED_SHARE)
+
+
+def _own(data: ReIDData, count: int | None, gallery: str | None, seed: Sequence[int]) -> Split:
+    """The data's own split, with `count` of its training identities."""
+    trains, tests = data.has_role("train") & data.people, data.has_role(*TESTED)
+    train, closed = _identities(data, trains), is_closed(data)
+    if count is not None and not 2 <= count <= len(train):
+        raise ValueError(f"expected 2 to {len(train)} training identities, got {count}")
+    if not data.has_role("test", "query", "both").any():
+        raise ValueError(f"{data.source} has a gallery but no queries")
+    chosen = np.random.default_rng(seed).permutation(train)[:count]
+    training = np.flatnonzero(trains & np.isin(data.ids, chosen))
+    if closed and not data.has_role("gallery", "both").any():
+        protocol = "the data's own split, closed-set: its test photos query its training photos"
+        query = np.flatnonzero(tests & data.people)
+        return Split(training, query, np.flatnonzero(trains), protocol, closed_set=True)
+    split = split_by_identity(data, [], _identities(data, tests), gallery, seed, tests)
+    protocol = "the data's own split; " * bool(not data.has_role("query", "both").any())
+    protocol += split.protocol + "; closed-set" * closed
+    return replace(split, train=training, protocol=protocol, closed_set=closed)
+
+
+def _identities(data: ReIDData, rows: np.ndarray) -> np.ndarray:
+    """In order of appearance, so that a split does not depend on what they are called."""
+    ids = data.ids[rows & data.people]
+    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+
+
 def _random(data: ReIDData, count: int | None, gallery: str | None, seed: Sequence[int]) -> Split:
-    random = np.random.default_rng(seed)
-
-    def identities(rows: np.ndarray) -> np.ndarray:
-        """In order of appearance, so that a split does not depend on what they are called."""
-        ids = data.ids[rows & data.people]
-        return ids[np.sort(np.unique(ids, return_index=True)[1])]
-
-    if data.roles is not None and (data.roles[~data.junk] != "train").any():
-        train, test = identities(data.roles == "train"), identities(data.roles != "train")
-        if count is not None and not 2 <= count <= len(train):
-            raise ValueError(f"expected 2 to {len(train)} training identities, got {count}")
-        if not (data.roles == "query").any():
-            raise ValueError(f"{data.source} has a gallery but no queries")
-        return split_by_identity(data, random.permutation(train)[:count], test, gallery, seed)
-    everyone = random.permutation(identities(data.people))
+    everyone = np.random.default_rng(seed).permutation(_identities(data, data.people))
     count = len(everyone) // 2 if count is None else count
     if not 2 <= count <= len(everyone) - 2:
+        # Two "identities" are as likely to be two halves of a data set.
+        advice = ". For known individuals, train on all identities (--train-ids all)"
         raise ValueError(
-            f"cannot train on {count} of {len(everyone)} identities: training and test need two "
-            "each. For known individuals, train on all identities (--train-ids all)"
+            f"cannot train on {count} of {len(everyone)} identities ({name_some([*everyone], 4)}): "
+            f"training and test need two each{advice * (len(everyone) > 2)}"
         )
     split = split_by_identity(data, everyone[:count], everyone[count:], gallery, seed)
     return replace(split, protocol=f"random split by identity; {split.protocol}")

@@ -1,95 +1,94 @@
-"""A CSV of images, as spreadsheets save it."""
+"""A CSV's header and rows, as spreadsheets save them."""
 
 import csv
 import io
-import itertools
 import re
-import unicodedata
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from ..core.labels import is_junk, name_some
-from .dataset import ReIDData
-
-COLUMNS = ("path", "id", "camera", "split", "group")
+DELIMITERS = ",;\t|"
 
 
-def read_csv(path: Path, unlabelled: bool = False) -> ReIDData:
-    """Columns `path` and `id`, and optionally `camera`, `split` and `group`. Cells stay text.
+class Table(NamedTuple):
+    """`keys` are the header's names as `key_of` spells them. Each row has a cell for each."""
 
-    With `unlabelled`, `id` is optional too.
+    header: list[str]
+    keys: list[str]
+    lines: list[int]
+    rows: list[list[str]]
+
+    def column(self, key: str) -> list[str]:
+        index = self.keys.index(key)
+        return [row[index] for row in self.rows]
+
+
+def key_of(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def read_table(path: Path, wanted: Sequence[Sequence[Collection[str]]]) -> Table | None:
+    """The header is the first row that has one key of each collection; `wanted` lists such tries.
+
+    The separator is the one that yields a header. Cells stay text.
     """
     try:
-        header, rows = _table(path.read_text(encoding="utf-8-sig"), path, unlabelled)
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from error
+    lines = io.StringIO(text).readlines()
+    for needed in wanted:
+        for delimiter in DELIMITERS:
+            records = _records(lines, delimiter, path)
+            for _, _, header in records:
+                keys = [key_of(name) for name in header]
+                if all(any(key in keys for key in names) for names in needed):
+                    table = Table(header, keys, [], [])
+                    return _filled(table, records, needed, lines, delimiter, path)
+    return None
+
+
+Records = Iterator[tuple[int, int, list[str]]]
+
+
+def _records(lines: Sequence[str], delimiter: str, path: Path) -> Records:
+    """Each record's first and last line, and its cells."""
+    reader, first = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            yield first, reader.line_num, [cell.strip() for cell in cells]
+            first = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path} is not a readable CSV: {error}") from error
-    repeated = [name for name in COLUMNS if header.count(name) > 1]
-    if repeated:
-        raise ValueError(f"{path} has more than one column named {name_some(repeated)}")
-    if not rows:
-        raise ValueError(f"{path} has a header but no rows")
-    used = max(header.index(name) for name in COLUMNS if name in header)
-    for line, cells in rows:
-        if any(cells[len(header) :]):
-            raise ValueError(f"{path}, line {line}: more cells than the header has columns")
-        if "id" in header and len(cells) <= header.index("id"):
-            raise ValueError(f"{path}, line {line}: no id cell in {cells}")
-        cells += [""] * (used + 1 - len(cells))
-        if not cells[header.index("path")]:
-            raise ValueError(f"{path}, line {line}: the path is empty")
-    table = {n: np.array([c[header.index(n)] for _, c in rows]) for n in COLUMNS if n in header}
-    for name in ("id", "camera"):
-        if name in table:
-            _check_spellings(table[name][~is_junk(table[name])], f"{path}: the {name}s")
-    files = [path.parent / Path(cell.replace("\\", "/")).expanduser() for cell in table["path"]]
-    missing = [f"line {row[0]}: {f}" for row, f in zip(rows, files, strict=True) if not f.is_file()]
-    if missing:
-        raise ValueError(
-            f"{path} lists {len(missing)} file(s) that do not exist (relative paths start at its "
-            f"folder): {name_some(missing)}"
-        )
-    return ReIDData(
-        table.get("id", np.full(len(rows), "")),
-        np.array([str(file) for file in files]),
-        table.get("camera"),
-        table.get("group"),
-        table.get("split"),
-        source=str(path),
-        layout="CSV",
-        passed_over=[f"column {name!r}" for name in header if name and name not in COLUMNS],
-        unlabelled=unlabelled,
-    )
+        raise ValueError(f"{path}, line {first}: a quote may not be closed ({error})") from error
 
 
-def _check_spellings(labels: np.ndarray, what: str) -> None:
-    """Anna and anna, or 12 and 12.0, may be one label or two."""
-    first: dict[str, str] = {}
-    for label in np.unique(labels).tolist():
-        key = re.sub(r"\.0?$", "", unicodedata.normalize("NFKC", label).casefold())
-        if first.setdefault(key, label) != label:
-            raise ValueError(
-                f"{what} {first[key]!r} and {label!r} differ only in spelling: make them equal, "
-                "or clearly different"
-            )
+def _filled(
+    table: Table,
+    records: Records,
+    needed: Sequence[Collection[str]],
+    lines: Sequence[str],
+    delimiter: str,
+    path: Path,
+) -> Table:
+    width = len(table.header)
+    least = 1 + max(min(table.keys.index(k) for k in names if k in table.keys) for names in needed)
+    for first, last, cells in records:
+        if not any(cells) or cells == table.header:
+            continue
+        if last > first and not _is_closed(lines[first - 1 : last], delimiter):
+            raise ValueError(f"{path}, line {first}: a quote is not closed")
+        if any(cells[width:]):
+            raise ValueError(f"{path}, line {first}: more cells than the header has columns")
+        if len(cells) < least:
+            raise ValueError(f"{path}, line {first}: no {table.header[least - 1]} cell in {cells}")
+        table.lines.append(first)
+        table.rows.append(cells + [""] * (width - len(cells)))
+    return table
 
 
-def _table(
-    text: str, path: Path, unlabelled: bool
-) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The header and the numbered rows below it. The separator is the one that yields a header."""
-    wanted = [{"path", "id"}, {"path"}] if unlabelled else [{"path", "id"}]
-    for needed, delimiter in itertools.product(wanted, ",;\t|"):
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        for i, (_, cells) in enumerate(rows):
-            header = [cell.lower() for cell in cells]
-            if needed <= set(header):
-                return header, [row for row in rows[i + 1 :] if any(row[1]) and row[1] != cells]
-    first = text.strip().partition("\n")[0][:80]
-    raise ValueError(
-        f"{path} has no header row with the columns 'path' and 'id' (optionally 'camera', 'split' "
-        f"and 'group'); it starts with {first!r}"
-    )
+def _is_closed(lines: Sequence[str], delimiter: str) -> bool:
+    try:
+        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True

@@ -15,14 +15,14 @@ MISSES = ("wrong_name_rate", "unsure_rate", "mistaken_new_rate")
 
 
 def describe(
-    rates: Mapping[str, float] | None, metric: MCEKISS, data: ReIDData, split: Split
+    rates: Mapping[str, float] | None, metric: MCEKISS, data: ReIDData, split: Split, refitted: bool
 ) -> list[str]:
-    """From a trial's `open_set`, for the metric that is saved."""
+    """From a trial's `open_set`, for the metric that is saved, which may be `refitted` on all."""
     if metric.calibration is None:
         return [Uncalibrated().caveat(0)]
     if rates is None:
         return ["There are too few photos to estimate how often the model names people rightly."]
-    power, untested = _left_out(data, split) if split.closed_set else (1.0, 0)
+    power, untested = _left_out(data, split) if refitted else (1.0, 0)
     expected = {
         name: 1 - (1 - rates[name]) ** power for name in ("true_accept_rate", "best_guess_rate")
     }

@@ -22,9 +22,10 @@ def doubt_tested(
     source: Source, metric: MCEKISS, z: Embedding, tested: np.ndarray, trained: np.ndarray
 ) -> Doubts:
     """Check the test rows, which `z` holds, against each other and the training rows."""
-    if len(tested) + len(trained) > MOST_ROWS:
+    if len(np.union1d(tested, trained)) > MOST_ROWS:
         return Doubts()
-    people = source.data.people[tested]
+    first = np.isin(np.arange(len(tested)), np.unique(tested, return_index=True)[1])
+    people = source.data.people[tested] & first & ~np.isin(tested, trained)
     rows, z = np.r_[tested[people], trained], z[torch.from_numpy(people)]
     distances = torch.cat([z.distances(x) for x in (z, *embed_rows(source, trained, [metric]))], 1)
     ids, _, groups = source.data.labels(rows)

@@ -12,8 +12,17 @@ from ..core.labels import name_some
 from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
 from ..core.progress import track
 from ..data.dataset import ReIDData
-from ..data.layouts import load_data
-from ..data.splits import Split, TrainIds, check_copies, check_split, make_splits, split_by_identity
+from ..data.loading import load_data
+from ..data.splits import (
+    TESTED,
+    Split,
+    TrainIds,
+    check_copies,
+    check_split,
+    is_closed,
+    make_splits,
+    split_by_identity,
+)
 from ..descriptors import Descriptor, Features, make_descriptor
 from ..descriptors.saved import networks_of
 from ..evaluation.doubts import Doubts
@@ -86,15 +95,16 @@ def train(
     (z,) = embed_rows(source, tested, [metric])
     trial = run_trial(source, split, metric, z, run.plan.rerank, run.plan.ap)
     results.methods[method.strip()], rates = [trial], trial.open_set
-    doubts = Doubts() if split.closed_set else review.doubt_tested(source, metric, z, tested, rows)
+    refitted = plan.train_ids == "all"
+    doubts = Doubts() if refitted else review.doubt_tested(source, metric, z, tested, rows)
     del z
-    if split.closed_set:
+    if refitted:
         (metric,) = run.fit(rows := np.flatnonzero(data.people))
         results.notes.append(f"The saved model was then refitted on all {len(rows):,} images.")
         rates = rates and rates | held_out_strangers(metric)
     doubts = Doubts.total([doubts, review.renumbered(metric.doubts, rows)])
     results.review = review.review(source, doubts, np.union1d(tested, rows))
-    results.estimate = describe(rates, metric, data, split)
+    results.estimate = describe(rates, metric, data, split, refitted)
     return ReIDModel(run.descriptor, metric, data.ids[rows].tolist(), source.digests[rows]), results
 
 
@@ -155,11 +165,15 @@ def score(
     if plan.device is not None:
         model.to(plan.device)
     descriptor = None if data.features is not None else model.image_descriptor()
-    tested = (
-        ~data.junk
-        if data.roles is None or "query" not in data.roles
-        else ~data.junk & (data.roles != "train")
+    own = data.has_role(*TESTED)
+    # In a closed set without a gallery of its own, the training photos are the gallery.
+    enrolled = (
+        known_ids
+        and plan.splits is None
+        and is_closed(data)
+        and not data.has_role("gallery", "both").any()
     )
+    tested = own if own.any() and not enrolled else ~data.junk
     rows = np.flatnonzero(~data.junk if plan.splits else tested)
     source = Source(data, descriptor, rows, model.device, plan.distributed)
     allowed, notes = _unseen(model, source, rows, known_ids)
@@ -169,7 +183,12 @@ def score(
         sides = [data.ids[np.union1d(split.query, split.gallery)] for split in listed]
     splits = []
     for number, ids in enumerate(sides):
-        split = split_by_identity(data, [], ids, plan.gallery, (plan.seed, number), allowed)
+        if enrolled:
+            (split,) = make_splits(data, training=False)
+            split = replace(split, train=split.train[:0], query=split.query[allowed[split.query]])
+        else:
+            chosen = allowed & (tested | (plan.splits is not None))
+            split = split_by_identity(data, [], ids, plan.gallery, (plan.seed, number), chosen)
         check_split(data, split, training=False)
         check_copies(data, split, source.digests)
         scope = (

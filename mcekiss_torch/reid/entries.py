@@ -16,6 +16,7 @@ from ..core.devices import CPU, home
 from ..core.embedding import row_blocks
 from ..core.files import PathLike, write_files
 from ..core.labels import Labels, as_text, is_junk, name_some
+from ..data.boxes import box_of, file_of, is_there
 from . import storage
 
 #: Vectors lie in blocks of at most so many numbers, and a change copies only its own block.
@@ -113,7 +114,7 @@ class Entries:
         self.relabel(self.paths, [after if name == before else name for name in self.ids])
 
     def rows_below(self, place: PathLike) -> list[int]:
-        """The rows of this file or of all in this folder, however its path is spelled."""
+        """The rows of this file and its boxes, or of all in this folder, however it is spelled."""
         place = os.path.abspath(place)
 
         @cache
@@ -127,7 +128,10 @@ class Entries:
         return [
             row
             for path, row in self.row_of_path.items()
-            if path.startswith(below) or (path.casefold().endswith(name) and same_file(path, place))
+            if path.startswith(below)
+            or any(
+                p.casefold().endswith(name) and same_file(p, place) for p in {path, file_of(path)}
+            )
         ]
 
     def save(self, path: PathLike, overwrite: bool) -> None:
@@ -184,7 +188,9 @@ class Entries:
 
 
 def same_file(a: str, b: str) -> bool:
-    return a == b or (os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b))
+    """Whether two paths name one file, or one box in it."""
+    comparable = box_of(a) == box_of(b) and is_there(a) and is_there(b)
+    return a == b or (comparable and os.path.samefile(file_of(a), file_of(b)))
 
 
 def _relocated(paths: list[str | None], before: str, now: str) -> list[str | None]:
@@ -205,6 +211,6 @@ def _relocated(paths: list[str | None], before: str, now: str) -> list[str | Non
     def relocated(path: str) -> str:
         folder, name = os.path.split(path)
         moved = os.path.join(found(folder), name)
-        return path if not os.path.exists(moved) and os.path.exists(path) else moved
+        return path if not is_there(moved) and is_there(path) else moved
 
     return paths if before == now else [path and relocated(path) for path in paths]

@@ -15,8 +15,11 @@ from ..core.embedding import Embedding, row_blocks
 from ..core.files import PathLike
 from ..core.labels import Labels, as_text, check_length, is_junk
 from ..core.tensors import Matrix, as_matrix, check_finite
+from ..data.boxes import is_there
+from ..data.dataset import ReIDData
 from ..data.images import as_batch, digests
-from ..data.layouts import in_one_camera_folder, list_gallery
+from ..data.layouts import in_one_camera_folder
+from ..data.loading import is_listing, read_records, reported
 from ..evaluation.neighbors import nearest
 from ..evaluation.verdicts import Judge
 from ..metric import MCEKISS
@@ -83,15 +86,19 @@ class Gallery:
     def add(self, images: Any, ids: Labels | None = None) -> Self:
         """Enrol paths, PIL images or tensors, or a folder or CSV of them; under a metric, rows.
 
-        In a folder, each subfolder names an identity, and what is no longer there is removed. Only
-        pixels that are not yet enrolled are described. If any image is unreadable, nothing changes.
+        A folder or a CSV gets the ids that `load_data` reads, whose result will do too. What is no
+        longer in a folder is removed. Only pixels that are not yet enrolled are described. If any
+        image is unreadable, nothing changes.
         """
         if self._are_rows(images):
             return self.add_features(images, ids)
         descriptor, folder = self.model.image_descriptor(), None
-        if isinstance(images, str | os.PathLike) and (listed := list_gallery(Path(images))):
-            folder = os.path.abspath(images) if os.path.isdir(images) else None
-            images, ids = listed[0], listed[1] if ids is None else ids
+        if isinstance(images, str | os.PathLike) and is_listing(images):
+            images = reported(read_records(Path(images)))
+        if isinstance(data := images, ReIDData):
+            folder = os.path.abspath(data.source) if os.path.isdir(data.source) else None
+            images = data.pixels if data.paths is None else data.paths.tolist()
+            ids = np.where(data.people, data.ids, "") if ids is None else ids
         items = as_batch(images)
         names = _names(ids, len(items))
         paths = [os.path.abspath(x) if isinstance(x, str | os.PathLike) else None for x in items]
@@ -275,7 +282,7 @@ class Gallery:
 
 def _has_become(before: str | None, now: str | None) -> bool:
     """Whether a file with an enrolled one's pixels is that file, moved or spelled otherwise."""
-    return bool(before and now and (not os.path.exists(before) or same_file(before, now)))
+    return bool(before and now and (not is_there(before) or same_file(before, now)))
 
 
 def _checked(features: Matrix) -> Tensor:

@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,7 @@ def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no {kind} file at {path}")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with _opened(path) as file:
             text = (file.metadata() or {}).get(_KEY)
             if text is None:
                 raise ValueError(f"{path} is a safetensors file, but not a mcekiss-torch {kind}")
@@ -68,10 +70,19 @@ def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]
 def envelope_of(path: PathLike) -> dict[str, Any]:
     """The kind, version and checksum of one of our files; nothing for any other path."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with _opened(path) as file:
             return dict(json.loads((file.metadata() or {}).get(_KEY, "{}")))
     except (safetensors.SafetensorError, OSError, ValueError):
         return {}
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
+    """Safetensors takes only paths in UTF-8, so any other file is named by its descriptor."""
+    with open(path, "rb") as raw:
+        name = f"/dev/fd/{raw.fileno()}" if re.search("[\udc80-\udcff]", str(path)) else path
+        with safetensors.safe_open(name, "pt") as file:
+            yield file
 
 
 def _narrowed(tensor: Tensor) -> Tensor:
