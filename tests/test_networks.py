@@ -99,11 +99,15 @@ def test_the_trunk_leaves_out_branches_and_constants():
 @given(st.sampled_from([2, 4, 8, 16, 24]), st.integers(1, 5), st.integers(0, 3))
 def test_stripes_against_a_loop(height, width, extra):
     x = torch.randn(2, 6, height, width, generator=torch.Generator().manual_seed(height))
-    across = torch.softmax(-8 * ((torch.arange(width) + 0.5) / width - 0.5) ** 2, 0)
+    down, across = ((torch.arange(n) + 0.5) / n for n in (height, width))
 
     def loop(x):
-        rows = (x * across).sum(3).repeat_interleave(8, 2)
-        return torch.cat([stripe.mean(2) for stripe in rows.chunk(8, 2)], 1)
+        means = []
+        for centre in (torch.arange(8) + 0.5) / 8:
+            squares = ((down[:, None] - centre) / 0.07) ** 2 + ((across - 0.5) / 0.4) ** 2
+            weights = (-squares / 2).exp()
+            means.append((x * weights).sum((2, 3)) / weights.sum())
+        return torch.cat(means, 1)
 
     tokens = torch.cat([torch.ones(2, extra, 6), x.flatten(2).mT], 1)
     normed = F.layer_norm(x.movedim(1, 3), [6]).movedim(3, 1)
@@ -125,6 +129,15 @@ def test_a_module_gives_its_stages_and_its_output(pixels):
     assert named.width == 32 + 4 and Network(small_network(), size=SIZE, layers=[]).width == 4
     with pytest.raises(ValueError, match="no layer stage2"):
         Network(small_network(), size=SIZE, layers=["stage2"])
+
+
+def test_gradients_reach_a_network_through_stripes_that_are_zero(pixels):
+    network = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+    network[0].bias.data = torch.tensor([-99.0, 1, 1, 1])
+    descriptor = Network(network, size=SIZE, layers=["1"])
+    stripes = descriptor.features(load_images(pixels, SIZE) / 255)[:, :32]
+    (gradient,) = torch.autograd.grad(stripes.sum(), network[0].weight)
+    assert not stripes[:, 0].any() and gradient.isfinite().all() and gradient[1:].any()
 
 
 def test_a_module_never_runs_at_a_guessed_size_in_silence(caplog):

@@ -37,6 +37,11 @@ def unit_rows(x: Tensor) -> Tensor:
     return x / torch.where(norms > 0, norms, 1)
 
 
+def signed_root(x: Tensor) -> Tensor:
+    """The root of |x|, with x's sign. Its gradient at zero is zero, not NaN."""
+    return x.sign() * torch.where(x == 0, 1, x.abs()).sqrt()
+
+
 def join(columns: Sequence[Tensor]) -> Tensor:
     return columns[0] if len(columns) == 1 else torch.cat(list(columns), 1)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.pixels import Size
+from ..core.tensors import signed_root
 
 STRIPES = 8
 #: A stripe is a Gaussian mean, with these deviations in image heights and widths. Soft edges
@@ -54,8 +55,7 @@ class Grid(NamedTuple):
         rows = _bells(1, self.width, STRIPE_WIDTH).to(x)[0] @ (
             x.permute(0, 2, 3, 1) if self.kind == "chw" else x
         )
-        means = (_bells(STRIPES, self.height, STRIPE_HEIGHT).to(x) @ rows).flatten(1)
-        return means.sign() * means.abs().sqrt()
+        return signed_root((_bells(STRIPES, self.height, STRIPE_HEIGHT).to(x) @ rows).flatten(1))
 
 
 def _bells(count: int, cells: int, deviation: float) -> Tensor:

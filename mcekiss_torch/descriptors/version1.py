@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..core.devices import default_device
 from ..core.parts import Part, as_parts
 from ..core.pixels import DEFAULT_SIZE
+from ..core.tensors import signed_root
 from .base import Descriptor, strip_parts
 from .torch_networks import evaluating, import_timm
 
@@ -71,7 +72,7 @@ class TimmDescriptor(Descriptor):
             weights = torch.softmax(-0.5 * ((offset - 0.5) / 0.25) ** 2, 0)
             rows = (stage * weights).sum(3)
             stripes = F.adaptive_avg_pool1d(rows, STRIPES).mT.flatten(1)
-            out[:, start:stop] = stripes.sign() * stripes.abs().sqrt()
+            out[:, start:stop] = signed_root(stripes)
 
 
 def _load_backbone(model: str) -> Any:

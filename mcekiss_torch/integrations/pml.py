@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import metric as core
+from ..core.tensors import signed_root
 from ..metric.loss import BatchStats
 
 try:
@@ -20,8 +20,8 @@ except ImportError as error:
 class MCELoss(losses.BaseMetricLossFunction):
     """`mcekiss_torch.MCELoss` as a PML loss, for `DistributedLossWrapper` and `CrossBatchMemory`.
 
-    A `reducer` gets a loss per anchor, or with softness per positive pair. `collect_stats` records
-    the fields of the loss's `stats`. It never gathers: under PML, the wrapper does.
+    A `reducer` gets a loss per positive pair, or with no softness per anchor. `collect_stats`
+    records the fields of the loss's `stats`. It never gathers: under PML, the wrapper does.
     """
 
     def __init__(
@@ -77,12 +77,7 @@ class MCEKISSDistance(distances.BaseDistance):
         self.metric = metric
 
     def compute_mat(self, query_emb: Tensor, ref_emb: Tensor) -> Tensor:
-        return _signed_root(self.metric(query_emb, ref_emb))
+        return signed_root(self.metric(query_emb, ref_emb))
 
     def pairwise_distance(self, query_emb: Tensor, ref_emb: Tensor) -> Tensor:
-        return _signed_root(self.metric.paired(query_emb, ref_emb))
-
-
-def _signed_root(squared: Tensor) -> Tensor:
-    # The root's slope is infinite at zero, which is every row's distance to itself.
-    return squared.sign() * torch.where(squared == 0, 1, squared.abs()).sqrt()
+        return signed_root(self.metric.paired(query_emb, ref_emb))
