@@ -41,8 +41,9 @@ class Review:
 
     def summary(self) -> str:
         return (
-            f"Of {self.checked:,} images checked, {len(self.wrong_labels)} may be mislabelled, "
-            f"and {len(self.duplicates)} pair(s) of individuals may be one. The report shows them."
+            f"Of {self.checked:,} images checked, the report shows the {len(self.wrong_labels)} "
+            f"with the most doubtful labels, and {len(self.duplicates)} pair(s) of individuals "
+            "that look most alike. They need not be wrong."
         )
 
 
