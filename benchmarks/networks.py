@@ -5,21 +5,17 @@ import time
 from pathlib import Path
 
 import numpy as np
-import timm
 import torch
 import torch.nn.functional as F
-from pytorch_metric_learning import losses, miners
-from torch import nn
 
 import mcekiss_torch as mk
 from examples import finetune
 
-from . import catalogue
+from . import catalogue, losses
 from .accuracy import DINO
 from .harness import duration, print_header, print_row
 
-RESNET = "resnet18.a1_in1k"
-COW_SPLITS = 3
+COW_SPLITS, TRIPLET_MARGIN = 3, 0.3
 
 
 def scores(data, x, query, gallery, metric):
@@ -45,20 +41,6 @@ def cows(options):
         print_row(method, *(f"{value:.1f}" for value in np.mean(found, 0)))
 
 
-class BothLosses(nn.Module):
-    """Batch-hard triplet on the features, and cross-entropy behind a batch-norm neck."""
-
-    def __init__(self, width, identities):
-        super().__init__()
-        self.neck, self.classifier = nn.BatchNorm1d(width), nn.Linear(width, identities, False)
-        self.triplet, self.miner = losses.TripletMarginLoss(0.3), miners.BatchHardMiner()
-
-    def forward(self, x, ids):
-        x = x.float()
-        guessed = F.cross_entropy(self.classifier(self.neck(x)), ids, label_smoothing=0.1)
-        return guessed + self.triplet(x, ids, self.miner(x, ids))
-
-
 def fine_tuning(options):
     """Both see the same people at the same size. The times run from files to a trained model."""
     data, device = mk.load_data(options.data), torch.device("cpu")
@@ -73,7 +55,8 @@ def fine_tuning(options):
         found = scores(data, x, split.query, split.gallery, metric)
         print_row(name, *(f"{value:.1f}" for value in found), duration(seconds))
 
-    start, descriptor = time.perf_counter(), mk.make_descriptor(f"timm:{RESNET}", finetune.SIZE)
+    start = time.perf_counter()
+    descriptor = mk.make_descriptor(f"timm:{losses.BACKBONE}", finetune.SIZE)
     x = mk.extract(data.paths[train], descriptor)
     metric = mk.MCEKISS(parts=descriptor.parts).fit(x, data.ids[train], data.cameras[train])
     seconds = time.perf_counter() - start
@@ -82,14 +65,11 @@ def fine_tuning(options):
     )
 
     torch.manual_seed(0)
-    start, network = time.perf_counter(), timm.create_model(RESNET, True, num_classes=0)
-    loss = BothLosses(network.num_features, len(np.unique(data.ids[train])))
-    network.loss = loss  # So that its weights are trained too.
-    network.to(memory_format=torch.channels_last)
-    pixels = finetune.images(data, train)
-    finetune.fine_tune(network, loss, pixels, data.ids[train], options.steps, device, bf16=True)
-    seconds, with_neck = time.perf_counter() - start, nn.Sequential(network, loss.neck)
-    x = finetune.embed(with_neck, finetune.images(data, test), device, bf16=True)
+    start, triplet = time.perf_counter(), losses.LOSSES["batch-hard triplet"][2](TRIPLET_MARGIN)
+    pixels, criterion = finetune.images(data, train), finetune.with_classification(triplet)
+    network = losses.train_backbone(pixels, data.ids[train], criterion, options.steps, device)
+    seconds = time.perf_counter() - start
+    x = F.normalize(losses.embed(network, finetune.images(data, test), device))
     report(f"fine-tuned for {options.steps} steps", x, None, seconds)
 
 

@@ -26,9 +26,9 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_fine_tuning(processes):
-    arguments = ["--steps", 2, "--backbone", "resnet10t", "--from-scratch"]
+    arguments = ["--steps", 3, "--backbone", "resnet10t", "--from-scratch"]
     printed = run_python(ROOT / "examples" / "finetune.py", *arguments, processes=processes)
-    assert printed.count("Scores(rank1") == 1 and "synthetic" in printed
+    assert len(re.findall(r"^(?:cosine|mce) +\d", printed, re.M)) == 2 and "synthetic" in printed
 
 
 def test_tracking(capsys):

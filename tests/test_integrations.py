@@ -26,7 +26,7 @@ def test_pml_loss_equals_ours(miner):
     assert_close(value, MCELoss()(x, ids, mined))
 
 
-@pytest.mark.parametrize("softness", [0, 0.1])
+@pytest.mark.parametrize("softness", [0, None])
 def test_pml_reducers_get_each_term_and_stats_are_recorded(softness):
     x, ids, _ = people(6)
     ours, weights = MCELoss(softness=softness), torch.eye(6)

@@ -15,6 +15,7 @@ from .conftest import people
 
 LOSSES = {
     "plain": MCELoss,
+    "hard": lambda: MCELoss(softness=0),
     "soft": lambda: MCELoss(softness=0.02),
     "joint": lambda: MCELoss(MCEKISS(16)),
 }
@@ -41,6 +42,28 @@ def test_criterion_matches_a_loop(hard):
     expected = sum(1 / (1 + math.exp(0.5 - 3 * h)) for h in errors) / len(errors)
     actual = mce_terms(distances, *PairLabels(ids).masks(), 3, 0.5, softness=0 if hard else 0.2)
     assert actual.mean().item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("noise", [0, 0.7, 9])
+def test_the_default_softens_with_the_share_of_pairs_in_error(noise):
+    ids, generator = torch.arange(24) // 3, torch.Generator().manual_seed(0)
+    x = (torch.eye(8)[ids] + noise * torch.randn(24, 8, generator=generator) / 3).double()
+    cosines = F.normalize(x) @ F.normalize(x).T
+    pairs = [(i, j) for i in range(24) for j in range(24) if ids[i] == ids[j] and i != j]
+    share = sum(bool(cosines[i, j] <= cosines[i, ids != ids[i]].max()) for i, j in pairs) / 48
+    fixed = MCELoss(softness=0.005 + 0.25 * share**2, offset=1)
+    assert_close(value_and_gradient(MCELoss(), x, ids), value_and_gradient(fixed, x, ids))
+    assert (share == 0) == (noise == 0) and (share > 0.8) == (noise == 9)
+
+
+def test_no_softness_is_the_papers_criterion():
+    x, ids, _ = people(4, dtype=torch.float64)
+    (positive, negative), distances = PairLabels(ids).masks(), torch.cdist(*[F.normalize(x)] * 2)
+    distances *= (2 / distances[negative].square().mean()).sqrt()
+    errors = (distances * positive).amax(1) - distances.where(negative, 9).amin(1)
+    assert_close(
+        MCELoss(softness=0, xi=2)(x, ids), (2 * errors).sigmoid().mean(), rtol=2e-3, atol=0
+    )
 
 
 def test_plain_loss_has_no_state_and_sees_only_directions():
@@ -180,4 +203,4 @@ def test_standardized_distances_have_no_scale_and_no_offset():
     expected = mce_terms(
         distances / distances[negative].std(correction=0), positive, negative, 2
     ).mean()
-    assert_close(MCELoss(standardize=True)(x, ids), expected, rtol=1e-3, atol=0)
+    assert_close(MCELoss(standardize=True, softness=0, xi=2)(x, ids), expected, rtol=1e-3, atol=0)

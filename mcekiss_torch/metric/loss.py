@@ -13,6 +13,12 @@ from .module import MCEKISS
 from .pairs import PairLabels
 
 _FAR = 1e30
+#: Below this squared distance, the root turns into a straight line.
+ROOT_FLOOR = 1e-3
+#: The default softness is the least, plus the other times the squared share of pairs in error.
+LEAST_SOFTNESS, ADDED_SOFTNESS = 0.005, 0.25
+#: That form has a term for every positive pair, and this offset turns it towards the harder ones.
+SOFT_OFFSET = 1.0
 
 
 class Terms(NamedTuple):
@@ -50,23 +56,33 @@ def mce_terms(
     negative: Tensor,
     xi: float,
     offset: float = 0.0,
-    softness: float = 0.0,
+    softness: float | None = 0.0,
 ) -> Terms:
     """sigmoid(ξh − offset), from distances and boolean pair masks, all (N, M).
 
     With no softness, h = max δ(x, x⁺) − min δ(x, x⁻) for every row (equation 14).
     With softness s, h = δ(x, x⁺) + s log Σ exp(−δ(x, x⁻) / s) for every positive pair.
+    With None, s follows the share of those pairs that are no nearer than the nearest negative.
     Rows without a positive and a negative do not count.
     """
     counted = positive & negative.any(1, keepdim=True)
     if not distances.numel():
         return Terms(distances, counted)
-    if softness:
-        others = torch.where(negative, distances, _FAR)
-        errors = distances + softness * (others / -softness).logsumexp(1, keepdim=True)
-    else:
+    if softness == 0:
         errors, counted = _errors(distances, positive, negative), counted.any(1)
+    else:
+        others = torch.where(negative, distances, _FAR)
+        width = _following(distances, others, counted) if softness is None else softness
+        errors = distances + width * (others / -width).logsumexp(1, keepdim=True)
     return Terms(torch.where(counted, torch.sigmoid(xi * errors - offset), 0), counted)
+
+
+@torch.no_grad()
+def _following(distances: Tensor, others: Tensor, counted: Tensor) -> Tensor:
+    """While most pairs are wrong, the nearest negative is noise. Later, it is all that matters."""
+    wrong = counted & (distances >= others.amin(1, keepdim=True))
+    share = wrong.sum(dtype=distances.dtype) / counted.sum().clamp_min(1)
+    return LEAST_SOFTNESS + ADDED_SOFTNESS * share.square()
 
 
 def _errors(distances: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
@@ -75,13 +91,14 @@ def _errors(distances: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 
 
 class MCELoss(nn.Module):
-    """The mean of sigmoid(ξh − offset), h = max δ(x, x⁺) − min δ(x, x⁻) (equations 14 to 18).
+    """The mean of sigmoid(ξh − offset), where h is a classification error (equations 14 to 18).
 
+    h is a positive pair's δ less a soft minimum over the anchor's negatives. Its width, `softness`,
+    shrinks by default as fewer of the batch's pairs are in error, and the offset is then 1, else 0.
+    `softness=0` is the paper's h = max δ(x, x⁺) − min δ(x, x⁻).
     By default δ is the Euclidean distance between rows of unit length, and the loss has no state.
     With a `metric`, δ is the root of its distance, and its parameters train too. Either is scaled
     by the batch's mean; with `standardize`, δ is the squared distance in units of its deviation.
-    A `softness` above zero, such as 0.01, takes every positive pair and a soft minimum of that
-    width over the negatives.
     With `distributed`, the loss is over all processes' batches; DDP's averaging then gives its
     gradient. Label -1 is junk, and takes part in no pair.
     """
@@ -90,15 +107,17 @@ class MCELoss(nn.Module):
         self,
         metric: MCEKISS | None = None,
         *,
-        xi: float = 2.0,
-        offset: float = 0.0,
-        softness: float = 0.0,
+        xi: float = 5.0,
+        offset: float | None = None,
+        softness: float | None = None,
         standardize: bool = False,
         distributed: bool = False,
     ) -> None:
         super().__init__()
-        if softness < 0 or xi <= 0:
+        if (softness or 0) < 0 or xi <= 0:
             raise ValueError(f"expected xi > 0 and softness >= 0, got {xi} and {softness}")
+        if offset is None:
+            offset = SOFT_OFFSET if softness is None else 0.0
         self.softness, self.standardize = softness, standardize
         self.metric, self.xi, self.offset, self.distributed = metric, xi, offset, distributed
         self._batch: tuple[Tensor, Tensor, Tensor] | None = None
@@ -187,7 +206,7 @@ class MCELoss(nn.Module):
         return {**super().__getstate__(), "_batch": None}
 
     def extra_repr(self) -> str:
-        return f"xi={self.xi:g}, offset={self.offset:g}, softness={self.softness:g}"
+        return f"xi={self.xi:g}, offset={self.offset:g}, softness={self.softness}"
 
 
 def cosine_distances(x: Tensor, ref: Tensor | None) -> Tensor:
@@ -199,14 +218,15 @@ def cosine_distances(x: Tensor, ref: Tensor | None) -> Tensor:
     else:
         products = x @ ref.T
         rows, columns = _inverse_root(x.square().sum(1)), _inverse_root(ref.square().sum(1))
-    return 2 - products * (2 * rows[:, None] * columns)
+    return torch.rsub(products * rows.outer(columns), 2, alpha=2)
 
 
 def _rooted(distances: Tensor, negative: Tensor) -> Tensor:
-    typical = (distances.abs() * negative).sum() / negative.sum().clamp_min(1)
-    distances = distances * (2 / torch.where(typical > 0, typical, 1))
+    sizes = distances.abs()
+    unit = (sizes * (negative / (2 * negative.sum().clamp_min(1)).to(sizes))).sum()
+    unit = torch.where(unit > 0, unit, 1)
     # A root that keeps the sign, and whose slope is finite at zero.
-    return distances * (distances.abs() + 1e-3).rsqrt()
+    return distances * (sizes.add(unit, alpha=ROOT_FLOOR) * unit).rsqrt()
 
 
 def standardized(distances: Tensor, negative: Tensor) -> Tensor:
