@@ -170,9 +170,10 @@ def test_two_runs_that_start_together_get_a_folder_each(mcekiss, tmp_path, monke
 def test_a_mistake_is_one_line(arguments, cause, mcekiss, tmp_path):
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken" / "results.json").write_text("mine")
+    (tmp_path / "taken" / "enrolled.jpg").touch()
     error = mcekiss(*arguments.split(), status=1)
     assert cause in error and error.count("\n") == 1
-    assert [p.name for p in tmp_path.rglob("*")] == ["taken", "results.json"]
+    assert {p.name for p in tmp_path.rglob("*")} == {"taken", "results.json", "enrolled.jpg"}
 
 
 def test_unreadable_images_are_named_before_any_fitting(mcekiss, folders, tmp_path, monkeypatch):

@@ -102,7 +102,8 @@ def test_a_stray_image_does_not_decide_whether_a_folder_has_ids(folders, tmp_pat
     shutil.copytree(folders, named)
     shutil.copy(photos[0], named / "stray.png")
     data = load_data(named, unlabelled=True)
-    assert len(set(data.ids)) == 24 and "stray.png" in data.summary()
+    assert len(set(data.ids[data.people])) == 24 and data.junk.sum() == 1
+    assert "stray.png" in data.summary()
     for path, place in zip(photos, ["later", "more", *[""] * 8], strict=False):
         (flat / place).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, flat / place)

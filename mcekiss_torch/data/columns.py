@@ -54,10 +54,10 @@ def _open(path: Path, names: Mapping[str, Sequence[str]], unlabelled: bool) -> "
     table = read_table(path, [[names["path"], names["id"]]] + [[names["path"]]] * unlabelled)
     if table is None:
         start = path.read_text(encoding="utf-8-sig").strip().partition("\n")[0][:80]
-        wanted = "path=NAME" if unlabelled else "path=NAME,id=NAME"
+        wanted = ["path"] if unlabelled else ["path", "id"]
         raise ValueError(
-            f"{path} has no header row with the columns that it needs; it starts with {start!r}. "
-            f"Name them with --columns {wanted}"
+            f"{path} has no header row with {' and '.join(map(repr, wanted))}; it starts with "
+            f"{start!r}. Name yours with --columns {','.join(f'{name}=NAME' for name in wanted)}"
         )
     if not table.rows:
         raise ValueError(f"{path} has a header but no rows")
