@@ -24,7 +24,8 @@ from .harness import print_header, print_row
 
 BACKBONE, HELD_OUT_PEOPLE, HEAD_WIDTH = "resnet18.a1_in1k", 200, 512
 #: The steps of a run in the search, and of one on all the training people.
-STEPS = {"head": (1200, 1200), "alone": (150, 1000), "classified": (150, 1000)}
+#: A much shorter search would favour soft settings, which start fast and end lower.
+STEPS = {"head": (1200, 1200), "alone": (400, 1000), "classified": (400, 1000)}
 
 
 def mined(loss, miner):

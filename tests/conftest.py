@@ -14,6 +14,11 @@ from mcekiss_torch import ReIDModel, demo_data
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# The workers share the cores, as do the programs that they start.
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+torch.set_num_threads(max(torch.get_num_threads() // WORKERS, 1))
+os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT.parent / "shared" / "data"
 
