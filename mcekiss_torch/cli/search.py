@@ -87,12 +87,13 @@ def search(
         )
     write_files(contents, overwrite=overwrite)
     if json:
-        return print(jsonlib.dumps(list(map(answers.record, names, results)), indent=1))
+        records = map(answers.record, names, results, strict=True)
+        return print(jsonlib.dumps(list(records), indent=1))
     if csv:
         counts = Counter(result.verdict for result in results)
         show(f"Wrote {csv}: {', '.join(f'{counts[v]:,} {v}' for v in VERDICTS)}.")
     else:
-        show("\n\n".join(map(answers.table, names, results)))
+        show("\n\n".join(map(answers.table, names, results, strict=True)))
     if results[0].caveat:
         show(f"\n{results[0].caveat}")
 

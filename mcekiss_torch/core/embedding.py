@@ -26,7 +26,7 @@ class Embedding:
     rest: Tensor | None = None
 
     @classmethod
-    def unpack(cls, packed: Tensor, like: "Embedding") -> "Embedding":
+    def unpack(cls, packed: Tensor, like: Embedding) -> Embedding:
         """The inverse of `packed`, for rows of the same metric as `like`."""
         width = like.vectors.shape[1]
         return cls(packed[:, :width], like.weights, *packed[:, width:].T)
@@ -37,7 +37,7 @@ class Embedding:
             [self.vectors, *(x[:, None] for x in (self.offsets, self.rest) if x is not None)]
         )
 
-    def compact(self, columns: Tensor) -> "Embedding":
+    def compact(self, columns: Tensor) -> Embedding:
         """These columns alone, rounded to a byte each. Weights of ±1 make the error even."""
         x, weights = self.vectors[:, columns], self.weights
         if weights is not None:
@@ -49,7 +49,7 @@ class Embedding:
     def __len__(self) -> int:
         return len(self.vectors)
 
-    def __getitem__(self, rows: slice | Tensor) -> "Embedding":
+    def __getitem__(self, rows: slice | Tensor) -> Embedding:
         others = (None if x is None else x[rows] for x in (self.offsets, self.rest))
         return Embedding(self.vectors[rows], self.weights, *others)
 
@@ -61,7 +61,7 @@ class Embedding:
             )
         return np.array(self.vectors.detach().cpu().numpy(), dtype)
 
-    def to(self, device: torch.device) -> "Embedding":
+    def to(self, device: torch.device) -> Embedding:
         others = (
             None if x is None else x.to(device) for x in (self.weights, self.offsets, self.rest)
         )
@@ -78,7 +78,7 @@ class Embedding:
             norms = (self.weighted() * self.vectors).sum(1)
         return norms if self.rest is None else norms + self.rest
 
-    def distances(self, gallery: "Embedding", gallery_norms: Tensor | None = None) -> Tensor:
+    def distances(self, gallery: Embedding, gallery_norms: Tensor | None = None) -> Tensor:
         """δ of every row to every gallery row, less that row's offset: (Q, G), differentiable."""
         with full_precision(self.vectors.device):
             products = inner(self.weighted(), gallery.vectors)
@@ -90,7 +90,7 @@ class Embedding:
         result = result.clamp_min_(0) if self.weights is None else result
         return result if gallery.offsets is None else result - gallery.offsets
 
-    def paired(self, other: "Embedding") -> Tensor:
+    def paired(self, other: Embedding) -> Tensor:
         """δ of row i to the other's row i: (N,)."""
         rest = None if self.rest is None or other.rest is None else self.rest + other.rest
         return replace(self, vectors=self.vectors - other.vectors, rest=rest).norms()

@@ -26,7 +26,7 @@ class Part:
     def width(self) -> int:
         return sum(stop - start for start, stop in self.blocks)
 
-    def shifted(self, offset: int) -> "Part":
+    def shifted(self, offset: int) -> Part:
         return Part(self.name, tuple((a + offset, b + offset) for a, b in self.blocks))
 
 

@@ -4,13 +4,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-T = TypeVar("T")
 #: How long the other processes wait while the first one fits.
 PATIENCE = timedelta(hours=6)
 
@@ -52,7 +51,7 @@ def own_share(rows: int, distributed: bool) -> slice:
     return slice(rows * rank // world, rows * (rank + 1) // world)
 
 
-def gather_objects(value: T, distributed: bool = True) -> list[T]:
+def gather_objects[T](value: T, distributed: bool = True) -> list[T]:
     """Every process's value, in rank order."""
     values: list[Any] = [value] * place(distributed)[1]
     if len(values) > 1:
@@ -115,7 +114,7 @@ def gather_rows(rows: Tensor, distributed: bool = True) -> Tensor:
     return torch.cat(shares)
 
 
-def on_first(work: Callable[[], T], distributed: bool = True) -> T:
+def on_first[T](work: Callable[[], T], distributed: bool = True) -> T:
     """Do the work on rank 0 and give its result, or its error, to every process."""
     rank, world = place(distributed)
     if world == 1:

@@ -3,9 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
-
-T = TypeVar("T")
 
 _shown: ContextVar[bool] = ContextVar("progress", default=False)
 
@@ -20,7 +17,7 @@ def show_progress(shown: bool = True) -> Iterator[None]:
         _shown.reset(token)
 
 
-def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     if not _shown.get():
         return items
     from tqdm.auto import tqdm

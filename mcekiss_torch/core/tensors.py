@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from .precision import at_least_float32
 
 #: A tensor, an array or nested lists.
 Matrix = Any
-Columns = TypeVar("Columns", bound=tuple[Tensor, ...])
 
 
 def as_matrix(values: Matrix, name: str = "features") -> Tensor:
@@ -46,7 +45,7 @@ def join(columns: Sequence[Tensor]) -> Tensor:
     return columns[0] if len(columns) == 1 else torch.cat(list(columns), 1)
 
 
-def cat(blocks: Sequence[Columns]) -> Columns:
+def cat[Columns: tuple[Tensor, ...]](blocks: Sequence[Columns]) -> Columns:
     """Named tuples of tensors, joined field by field."""
     return type(blocks[0])(*(torch.cat(column) for column in zip(*blocks, strict=True)))
 

@@ -50,7 +50,7 @@ def _names(columns: Columns) -> dict[str, Sequence[str]]:
     return {**COLUMNS, **{meaning: (key_of(n),) if n else () for meaning, n in columns.items()}}
 
 
-def _open(path: Path, names: Mapping[str, Sequence[str]], unlabelled: bool) -> "_Sheet":
+def _open(path: Path, names: Mapping[str, Sequence[str]], unlabelled: bool) -> _Sheet:
     table = read_table(path, [[names["path"], names["id"]]] + [[names["path"]]] * unlabelled)
     if table is None:
         start = path.read_text(encoding="utf-8-sig").strip().partition("\n")[0][:80]

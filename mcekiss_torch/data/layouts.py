@@ -171,7 +171,7 @@ def _read_cameras(places: Sequence[Place], paths: Sequence[str]) -> Listing:
     first, second = sides.values()
     if first == second and 2 * len(set(first)) == len(places):
         cameras = [camera for camera, ids in sides.items() for _ in ids]
-        return Listing("VIPeR", list(map(Record, first + second, paths, cameras)), [])
+        return Listing("VIPeR", list(map(Record, first + second, paths, cameras, strict=True)), [])
     records = [
         Record("", path, place[0], "/".join(place[:-1]) * (len(place) > 2))
         for place, path in zip(places, paths, strict=True)

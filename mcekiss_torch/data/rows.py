@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from ..metric.pairs import PairLabels
 
 #: Given row numbers, yields batches of this process's share: places in that list, and features.
 Reader = Callable[[Tensor], Iterator[tuple[Tensor, Tensor]]]
-Result = TypeVar("Result", bound=nn.Module)
 LABEL_NAMES = ("ids", "cameras", "groups")
 
 
@@ -45,7 +44,7 @@ class Rows:
         columns: Sequence[Labels | None],
         distributed: bool = False,
         role: str = "training",
-    ) -> "Rows":
+    ) -> Rows:
         """`columns` are the ids, cameras and groups of every process's rows."""
         codes: list[Any] = [
             None if column is None else encode(column, name=name, junk=name == "ids")[0]
@@ -80,7 +79,7 @@ class Rows:
         check_finite(result, "sampled features")
         return result
 
-    def once(self, work: Callable[[], Result]) -> Result:
+    def once[Result: nn.Module](self, work: Callable[[], Result]) -> Result:
         """A module that the first process makes for all."""
         if place(self.distributed)[1] == 1:
             return work()

@@ -42,7 +42,7 @@ class Descriptor(nn.Module):
         """Write the features of uint8 pixels (B, 3, *size) into out (B, D)."""
         raise NotImplementedError
 
-    def leaves(self) -> list["Descriptor"]:
+    def leaves(self) -> list[Descriptor]:
         """The descriptors that do the work."""
         return [self]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,8 +22,6 @@ LEAST_STRIDE, MOST_STRIDE = 3, 64
 #: Class and register tokens, which come before the grid's.
 MOST_EXTRA_TOKENS = 8
 
-Value = TypeVar("Value", bound=Hashable)
-
 
 class Grid(NamedTuple):
     """How a layer's output lies over the image: `kind` is "chw", "hwc" or "tokens"."""
@@ -33,7 +31,7 @@ class Grid(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, shape: Sequence[int], size: Size) -> "Grid | None":
+    def of(cls, shape: Sequence[int], size: Size) -> Grid | None:
         """For a batch's output of this shape from images of this size, if it is a grid at all."""
         if len(shape) == 4:
             for kind, (h, w) in (("chw", shape[2:]), ("hwc", shape[1:3])):
@@ -64,7 +62,9 @@ def _bells(count: int, cells: int, deviation: float) -> Tensor:
     return torch.softmax(-0.5 * ((places - centres[:, None]) / deviation) ** 2, 1)
 
 
-def trunk(steps: Iterable[tuple[Sequence[Value], Sequence[Value]]], image: Value) -> list[Value]:
+def trunk[Value: Hashable](
+    steps: Iterable[tuple[Sequence[Value], Sequence[Value]]], image: Value
+) -> list[Value]:
     """The values that everything later depends on the image through, unlike those in a branch.
 
     `steps` are each operation's inputs and outputs, in an order in which they can run.

@@ -71,7 +71,7 @@ class _Searches(NamedTuple):
     worth: Tensor
 
     @classmethod
-    def of(cls, rehearsals: Sequence[Rehearsal], softness: float) -> "_Searches":
+    def of(cls, rehearsals: Sequence[Rehearsal], softness: float) -> _Searches:
         shares, widest = [], max(len(r.gallery_ids.unique()) for r in rehearsals)
         for distances, query_ids, gallery_ids, unseen, trained in rehearsals:
             names, identity = gallery_ids.unique(return_inverse=True)
@@ -85,7 +85,7 @@ class _Searches(NamedTuple):
         others = pooled.others.gather(1, (keys + pooled.others.isinf()).argsort(1))
         return pooled._replace(others=others).take(others[:, 0].isfinite())
 
-    def take(self, rows: Tensor) -> "_Searches":
+    def take(self, rows: Tensor) -> _Searches:
         return _Searches(*(column[rows] for column in self))
 
 

@@ -31,7 +31,7 @@ class Doubts:
     duplicates: list[Doubt] = field(default_factory=list)
 
     @classmethod
-    def of(cls, distances: Tensor, ids: Tensor, groups: Tensor | None, rows: Tensor) -> "Doubts":
+    def of(cls, distances: Tensor, ids: Tensor, groups: Tensor | None, rows: Tensor) -> Doubts:
         """From distances (Q, G) and the G rows' labels and numbers. The first Q are the queries."""
         identity, count = ids.unique(return_inverse=True)[1], len(distances)
         own, distances = identity[:count], distances.cpu()
@@ -76,7 +76,7 @@ class Doubts:
         return cls(count, labels, duplicates)
 
     @classmethod
-    def total(cls, shares: Iterable["Doubts"]) -> "Doubts":
+    def total(cls, shares: Iterable[Doubts]) -> Doubts:
         checked, labels, duplicates = 0, [], []
         for share in shares:
             checked += share.checked

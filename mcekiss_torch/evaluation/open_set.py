@@ -26,7 +26,7 @@ class Outcomes(NamedTuple):
     @classmethod
     def of(
         cls, distances: Tensor, rows: slice, matches: Matches, identity: Tensor, judge: Judge
-    ) -> "Outcomes":
+    ) -> Outcomes:
         """From the given queries' rows of the distance matrix. `identity` numbers the gallery's."""
         columns, present, true = (x.to(distances.device) for x in matches.own_identity(rows))
         junk, own = (matches.gallery_ids == JUNK).to(distances.device), distances.gather(1, columns)

@@ -40,7 +40,7 @@ class Matches:
         ids: tuple[Labels, Labels],
         cameras: tuple[Labels | None, Labels | None] = (None, None),
         groups: tuple[Labels | None, Labels | None] = (None, None),
-    ) -> "Matches":
+    ) -> Matches:
         if 0 in shape:
             raise ValueError(f"expected queries and a gallery, got {shape[0]} and {shape[1]} items")
         codes = {}

@@ -46,7 +46,7 @@ class _Sparse(NamedTuple):
     values: Tensor
 
     @classmethod
-    def of(cls, rows: Tensor, columns: Tensor, values: Tensor, size: int) -> "_Sparse":
+    def of(cls, rows: Tensor, columns: Tensor, values: Tensor, size: int) -> _Sparse:
         """From entries that are sorted by row."""
         edges = torch.arange(size + 1, device=rows.device)
         return cls(torch.searchsorted(rows, edges), columns, values)

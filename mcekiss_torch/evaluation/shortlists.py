@@ -54,7 +54,7 @@ class Shortlist(NamedTuple):
     size: Tensor
 
     @classmethod
-    def of(cls, distances: Tensor) -> "Shortlist":
+    def of(cls, distances: Tensor) -> Shortlist:
         """From the distances to every identity."""
         padding = distances.new_full(
             (len(distances), max(LENGTH - distances.shape[1], 0)), torch.inf

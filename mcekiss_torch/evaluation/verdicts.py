@@ -92,7 +92,7 @@ class Calibration:
     #: Whether the identities were guessed. Those are the easy ones, so `new` would not be safe.
     guessed: bool = False
 
-    def for_gallery(self, trained: float) -> "Calibration":
+    def for_gallery(self, trained: float) -> Calibration:
         return replace(self, trained=trained)
 
     def gate(self, rate: float, extrapolate: bool = False) -> float:

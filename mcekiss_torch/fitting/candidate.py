@@ -166,7 +166,7 @@ class Candidate:
 
     def _marks(self, metrics: Iterable[MCEKISS]) -> Marks:
         """On as many folds as there are metrics."""
-        searches = list(map(Search.of, self.folds, metrics, self.cohorts))
+        searches = list(map(Search.of, self.folds, metrics, self.cohorts, strict=False))
         return Marks.of(searches, offset_weights(searches, self.cohorts[0].weights))
 
     def _trainer(self, metric: MCEKISS, out: Out) -> steps.EigenvectorTrainer:

@@ -28,7 +28,7 @@ class Crowd:
     @classmethod
     def of(
         cls, vectors: Tensor, some: Tensor, cameras: Tensor | None, groups: Tensor | None
-    ) -> "Crowd":
+    ) -> Crowd:
         z = Embedding(vectors)
         usual = z[some].distances(z[some])[~torch.eye(len(some), dtype=torch.bool)]
         middle, far = np.quantile(usual.numpy(), [0.5, 0.84]).tolist()

@@ -48,11 +48,11 @@ class Fold:
     queries: int
 
     @classmethod
-    def of_unseen(cls, out: Out, features: Tensor, labels: PairLabels) -> "Fold":
+    def of_unseen(cls, out: Out, features: Tensor, labels: PairLabels) -> Fold:
         return cls(out, features, labels, torch.arange(len(labels)), len(labels), len(labels))
 
     @cached_property
-    def alone(self) -> "Fold":
+    def alone(self) -> Fold:
         """Only the identities that the metric never saw."""
         return Fold.of_unseen(self.out, self.features[: self.held], self.labels[: self.held])
 
@@ -70,7 +70,7 @@ class Fold:
         rules = {name: (x[: self.queries], x) for name, x in apart.items() if x is not None}
         return Matches(ids[: self.queries], ids, rules)
 
-    def stretched(self, factor: float) -> "Fold":
+    def stretched(self, factor: float) -> Fold:
         """A harder fold: each row lies so many times further from its identity's mean."""
         identity = self.labels.classes[0][1].to(self.features.device)
         sums = torch.zeros_like(self.features).index_add_(0, identity, self.features)
@@ -116,7 +116,7 @@ class Survey:
             del shares[out]
         return Statistics.total(shares.values()).covariances()
 
-    def reduced(self, reductions: Sequence[Reduction]) -> "Survey":
+    def reduced(self, reductions: Sequence[Reduction]) -> Survey:
         blocks = (self.features[rows].to(self.device) for rows in row_blocks(*self.features.shape))
         held = self.validation
         held = held and replace(held, features=reduce(reductions, held.features))

@@ -22,7 +22,7 @@ class Marks(NamedTuple):
     offset_weights: Tensor
 
     @classmethod
-    def of(cls, searches: Sequence[Search], weights: Tensor) -> "Marks":
+    def of(cls, searches: Sequence[Search], weights: Tensor) -> Marks:
         alone, overall = [], []
         for search in searches:
             fold = search.fold

@@ -25,7 +25,7 @@ class Search(NamedTuple):
     traits: Tensor
 
     @classmethod
-    def of(cls, fold: Fold, metric: MCEKISS, cohort: Cohort | None = None) -> "Search":
+    def of(cls, fold: Fold, metric: MCEKISS, cohort: Cohort | None = None) -> Search:
         """Without a cohort, every offset is zero."""
         offsets = cohort and Offsets(cohort, metric.embed(cohort.rows))
         queries, columns, traits = metric.embed(fold.features[: fold.queries]), [], []

@@ -31,8 +31,8 @@ def choose_shape(
     def overall(shape: Shape) -> Tensor:
         metrics = (metric(shape, fold.out) for fold in folds)
         if not start.any():  # Trained rows lie like later ones, so offsets would change no choice.
-            return Marks.of(list(map(Search.of, folds, metrics)), start).overall
-        searches = list(map(Search.of, folds, metrics, cohorts))
+            return Marks.of(list(map(Search.of, folds, metrics, strict=False)), start).overall
+        searches = list(map(Search.of, folds, metrics, cohorts, strict=False))
         return Marks.of(searches, offset_weights(searches, start)).overall
 
     def best(shape: Shape, name: str, values: Sequence[Any]) -> Shape:

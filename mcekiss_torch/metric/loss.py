@@ -43,7 +43,7 @@ class BatchStats(NamedTuple):
     different_distance: float
 
     @classmethod
-    def of(cls, distances: Tensor, positive: Tensor, negative: Tensor) -> "BatchStats":
+    def of(cls, distances: Tensor, positive: Tensor, negative: Tensor) -> BatchStats:
         usable = positive.any(1) & negative.any(1)
         errors = _errors(distances, positive, negative)[usable] if usable.any() else distances[:0]
         means = (errors >= 0).float().mean(), distances[positive].mean(), distances[negative].mean()
@@ -72,16 +72,16 @@ def mce_terms(
         errors, counted = _errors(distances, positive, negative), counted.any(1)
     else:
         others = torch.where(negative, distances, _FAR)
-        width = _following(distances, others, counted) if softness is None else softness
-        errors = distances + width * (others / -width).logsumexp(1, keepdim=True)
+        nearest = others.detach().amin(1, keepdim=True)
+        width = _following(distances >= nearest, counted, nearest) if softness is None else softness
+        rivals = ((nearest - others) / width).exp().sum(1, keepdim=True)
+        errors = distances - (nearest - width * rivals.log())
     return Terms(torch.where(counted, torch.sigmoid(xi * errors - offset), 0), counted)
 
 
-@torch.no_grad()
-def _following(distances: Tensor, others: Tensor, counted: Tensor) -> Tensor:
+def _following(wrong: Tensor, counted: Tensor, like: Tensor) -> Tensor:
     """While most pairs are wrong, the nearest negative is noise. Later, it is all that matters."""
-    wrong = counted & (distances >= others.amin(1, keepdim=True))
-    share = wrong.sum(dtype=distances.dtype) / counted.sum().clamp_min(1)
+    share = (wrong & counted).sum(dtype=like.dtype) / counted.sum().clamp_min(1)
     return LEAST_SOFTNESS + ADDED_SOFTNESS * share.square()
 
 

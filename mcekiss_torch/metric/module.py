@@ -96,7 +96,7 @@ class MCEKISS(nn.Module):
         return metric
 
     @property
-    def calibration(self) -> "Calibration | version1.Thresholds | None":
+    def calibration(self) -> Calibration | version1.Thresholds | None:
         """What gives a gallery's verdicts. It is None once the parameters or the form change."""
         found, state = self._calibrated
         return found if found and state == _stamp(self.spectra.state_dict(), self.form) else None

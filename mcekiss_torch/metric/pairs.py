@@ -22,11 +22,11 @@ class PairLabels:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, rows: Tensor | slice) -> "PairLabels":
+    def __getitem__(self, rows: Tensor | slice) -> PairLabels:
         cameras, groups = (None if x is None else x[rows] for x in (self.cameras, self.groups))
         return PairLabels(self.ids[rows], cameras, groups, self.across)
 
-    def masks(self, other: "PairLabels | None" = None) -> tuple[Tensor, Tensor]:
+    def masks(self, other: PairLabels | None = None) -> tuple[Tensor, Tensor]:
         """Same-person and different-person pairs with the other rows, or among these: (N, M)."""
         ref = self if other is None else other
         same = self.ids[:, None] == ref.ids
@@ -64,7 +64,7 @@ class PairLabels:
     def paired_identities(self) -> Tensor:
         return self.ids[self.partners > 0].unique()
 
-    def usable(self) -> "PairLabels":
+    def usable(self) -> PairLabels:
         """Without the cameras if requiring two would cost most identities their pairs.
 
         With just two cameras one queries the other, so no pair within a camera is ever ranked.

@@ -77,7 +77,7 @@ class Spectra(nn.Module):
         self._remembered: tuple[object, list[Tensor], Factor] | None = None
 
     @classmethod
-    def isotropic(cls, like: Tensor, width: int, rank: int, slope: float = 0.0) -> "Spectra":
+    def isotropic(cls, like: Tensor, width: int, rank: int, slope: float = 0.0) -> Spectra:
         """The Euclidean distance, or with a slope one that slightly favours the first columns."""
         variances = torch.tensor([[0.5], [1.0]]).to(like)
         weights = 1 + slope * torch.linspace(1, 0, rank).to(like)
@@ -110,7 +110,7 @@ class Spectra(nn.Module):
             return self._joint(positive)
         state = [*self.parameters(), *self.buffers()]
         known, kind = self._remembered, (positive, self.joint_axes)
-        if not known or known[0] != kind or not all(map(_equal, known[1], state)):
+        if not known or known[0] != kind or not all(map(_equal, known[1], state, strict=False)):
             with torch.inference_mode(False), torch.no_grad():
                 known = kind, [t.clone() for t in state], self._joint(positive)
             self._remembered = known

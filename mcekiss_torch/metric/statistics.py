@@ -25,7 +25,7 @@ class PairWeights(NamedTuple):
     members: Tensor
 
     @classmethod
-    def of(cls, labels: PairLabels, balanced: bool) -> "PairWeights":
+    def of(cls, labels: PairLabels, balanced: bool) -> PairWeights:
         """With `balanced`, an identity weighs as much as its rows in Σ₁, not as its pairs."""
         identity = labels.classes[0][1]
         weight = torch.ones(len(labels), dtype=torch.float64)
@@ -57,12 +57,12 @@ class Statistics(NamedTuple):
     sides: Tensor
 
     @classmethod
-    def zeros(cls, width: int, across: bool, device: torch.device) -> "Statistics":
+    def zeros(cls, width: int, across: bool, device: torch.device) -> Statistics:
         shapes = (2, width, width), (2,), (1 + across, width + 1, width + 1)
         return cls(*(torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes))
 
     @classmethod
-    def of(cls, x: Tensor, labels: PairLabels, balanced: bool) -> "Statistics":
+    def of(cls, x: Tensor, labels: PairLabels, balanced: bool) -> Statistics:
         """Of rows that are all at hand."""
         result = cls.zeros(x.shape[1], labels.across, x.device)
         weights = PairWeights.of(labels, balanced)
@@ -74,7 +74,7 @@ class Statistics(NamedTuple):
         return cls(*(field.to(x.dtype) for field in result))
 
     @classmethod
-    def total(cls, shares: Iterable["Statistics"]) -> "Statistics":
+    def total(cls, shares: Iterable[Statistics]) -> Statistics:
         return cls(*(torch.stack(same).double().sum(0) for same in zip(*shares, strict=True)))
 
     def add_pairs(self, x: Tensor, weights: Tensor) -> None:

@@ -72,7 +72,7 @@ def envelope_of(path: PathLike) -> dict[str, Any]:
     try:
         with _opened(path) as file:
             return dict(json.loads((file.metadata() or {}).get(_KEY, "{}")))
-    except (safetensors.SafetensorError, OSError, ValueError):
+    except safetensors.SafetensorError, OSError, ValueError:
         return {}
 
 
