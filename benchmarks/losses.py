@@ -51,8 +51,8 @@ LOSSES = {
 
 
 class Market:
-    def __init__(self, folder, device):
-        self.data, self.device = mk.load_data(folder), torch.device(device)
+    def __init__(self, folder, device, bf16):
+        self.data, self.device, self.bf16 = mk.load_data(folder), torch.device(device), bf16
         (self.split,) = mk.make_splits(self.data)
         train, ids = self.split.train, self.data.ids[self.split.train]
         people = np.random.default_rng(1).permutation(np.unique(ids))
@@ -86,9 +86,9 @@ class Market:
         else:
             criterion = alone(loss) if part == "alone" else finetune.with_classification(loss)
             network = train_backbone(
-                self.pixels[train], ids[train], criterion, steps, self.device, seed
+                self.pixels[train], ids[train], criterion, steps, self.device, self.bf16, seed
             )
-            x = embed(network, self.pixels[tested], self.device)
+            x = embed(network, self.pixels[tested], self.device, self.bf16)
         x = nn.functional.normalize(x)
         sides = (x[np.searchsorted(tested, rows)] for rows in (query, gallery))
         labels = ids[query], ids[gallery], cameras[query], cameras[gallery]
@@ -99,16 +99,16 @@ def alone(loss):
     return lambda embeddings, scores, labels: loss(embeddings.float(), labels)
 
 
-def train_backbone(pixels, ids, criterion, steps, device, seed=0):
+def train_backbone(pixels, ids, criterion, steps, device, bf16, seed=0):
     backbone = timm.create_model(BACKBONE, True, num_classes=0)
     network = finetune.Embedder(backbone, len(set(ids))).to(device)
-    finetune.fine_tune(network, criterion, pixels, ids, steps, device, bf16=True, seed=seed)
+    finetune.fine_tune(network, criterion, pixels, ids, steps, device, bf16, seed)
     return network.eval()
 
 
 @torch.no_grad()
-def embed(network, pixels, device):
-    with torch.autocast(device.type, torch.bfloat16):
+def embed(network, pixels, device, bf16):
+    with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
         batches = [network(finetune.PREPARE(x.to(device)))[0] for x in pixels.split(64)]
     return torch.cat(batches).float()
 
@@ -156,8 +156,9 @@ def main():
     parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
     parser.add_argument("--log", type=Path, help="keeps each run's score, to resume from")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--bf16", action="store_true", help="train the backbone under autocast")
     options = parser.parse_args()
-    market = Market(options.market, options.device)
+    market = Market(options.market, options.device, options.bf16)
     for part in options.parts:
         compare(market, part, options.losses, options.log)
 

@@ -67,9 +67,11 @@ def fine_tuning(options):
     torch.manual_seed(0)
     start, triplet = time.perf_counter(), losses.LOSSES["batch-hard triplet"][2](TRIPLET_MARGIN)
     pixels, criterion = finetune.images(data, train), finetune.with_classification(triplet)
-    network = losses.train_backbone(pixels, data.ids[train], criterion, options.steps, device)
+    network = losses.train_backbone(
+        pixels, data.ids[train], criterion, options.steps, device, options.bf16
+    )
     seconds = time.perf_counter() - start
-    x = F.normalize(losses.embed(network, finetune.images(data, test), device))
+    x = F.normalize(losses.embed(network, finetune.images(data, test), device, options.bf16))
     report(f"fine-tuned for {options.steps} steps", x, None, seconds)
 
 
@@ -80,6 +82,7 @@ def main():
     parser.add_argument("data", help="the Cattle-ID set's datasets_v2, or Market-1501's folder")
     parser.add_argument("--people", type=Path, help="fine-tuning: a file of training ids")
     parser.add_argument("--steps", type=int, default=600, help="of fine-tuning")
+    parser.add_argument("--bf16", action="store_true", help="fine-tune under autocast")
     options = parser.parse_args()
     runs[options.run](options)
 

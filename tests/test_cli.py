@@ -164,7 +164,7 @@ def test_two_runs_that_start_together_get_a_folder_each(mcekiss, tmp_path, monke
         ("evaluate --model taken/results.json", "damaged"),
         ("extract --out f.csv", ".npz"),
         ("search --model m --gallery taken", "query images"),
-        ("search --model m --gallery taken a.jpg", "no model file"),
+        ("search --model m --gallery taken/enrolled.jpg a.jpg", "no model file"),
     ],
 )
 def test_a_mistake_is_one_line(arguments, cause, mcekiss, tmp_path):

@@ -37,7 +37,7 @@ def test_pml_reducers_get_each_term_and_stats_are_recorded(softness):
     loss = pml.MCELoss(softness=softness, collect_stats=True)
     loss(x, ids)
     assert (loss.anchors, loss.error_rate) == (24, ours.stats.error_rate)
-    assert "error_rate" in loss._record_these_stats and not hasattr(pml.MCELoss(), "anchors")
+    assert not hasattr(pml.MCELoss(), "anchors")
     empty = loss(x.requires_grad_(), torch.arange(24))
     assert empty == 0 and empty.requires_grad and loss.anchors == 0
 

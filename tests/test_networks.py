@@ -168,7 +168,12 @@ def one_at_a_time(x):
         lambda: one_at_a_time,
         lambda: torch.export.export(small_network(), (torch.zeros(4, 3, *SIZE),)),
         lambda: torch.export.export(small_network(), (torch.zeros(1, 3, *SIZE),)).module(),
-        lambda: torch.jit.freeze(torch.jit.script(small_network())),
+        pytest.param(
+            lambda: torch.jit.freeze(torch.jit.script(small_network())),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+            ),
+        ),
         lambda: Wrapped(lambda y: (y, None)),
         lambda: Wrapped(lambda y: {"pooler_output": -y, "last_hidden_state": y}),
     ],
@@ -180,7 +185,7 @@ def test_networks_of_every_kind_work(make, pixels):
 def test_a_network_that_cannot_run_fails_at_once_in_one_line(tmp_path):
     (tmp_path / "bad.onnx").write_text("not a network")
     for features, cause in [
-        (nn.Linear(5, 5), "cannot run on images of 256 x 128: mat1"),
+        (nn.Linear(5, 5), "cannot run on images of 256 x 128: .*mat1"),
         (write_onnx(tmp_path / "a.onnx") + "@32x32", "cannot run on images of 32 x 32"),
         (str(tmp_path / "bad.onnx"), "not an ONNX file"),
         (lambda x: x.mean(), "a row per image"),

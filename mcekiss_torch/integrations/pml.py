@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .. import metric as core
 from ..core.tensors import signed_root
-from ..metric.loss import BatchStats
 
 try:
     from pytorch_metric_learning import distances, losses
@@ -21,7 +20,7 @@ class MCELoss(losses.BaseMetricLossFunction):
     """`mcekiss_torch.MCELoss` as a PML loss, for `DistributedLossWrapper` and `CrossBatchMemory`.
 
     A `reducer` gets a loss per positive pair, or with no softness per anchor. `collect_stats`
-    records the fields of the loss's `stats`. It never gathers: under PML, the wrapper does.
+    makes attributes of the loss's `stats` at every call. It never gathers: the wrapper does.
     """
 
     def __init__(
@@ -29,41 +28,33 @@ class MCELoss(losses.BaseMetricLossFunction):
         metric: core.MCEKISS | None = None,
         *,
         reducer: Any = None,
-        collect_stats: bool | None = None,
+        collect_stats: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(reducer=reducer, collect_stats=collect_stats)
+        super().__init__(reducer=reducer)
         self.loss = core.MCELoss(metric, distributed=False, **options)
-        self.add_to_recordable_attributes(list_of_names=BatchStats._fields, is_stat=True)
+        self.collect_stats = collect_stats
 
     def compute_loss(
         self,
         embeddings: Tensor,
         labels: Tensor | None,
         indices_tuple: Sequence[Tensor] | None,
-        ref_emb: Tensor,
+        ref_emb: Tensor | None,
         ref_labels: Tensor | None,
     ) -> dict[str, dict[str, Any]]:
         terms = self.loss.terms(embeddings, labels, indices_tuple, ref_emb, ref_labels)
         if self.collect_stats and (stats := self.loss.stats):
             for name, value in stats._asdict().items():
                 setattr(self, name, value)
+        if not terms.counted.any():  # A zero that reaches the metric's parameters too.
+            return {"loss": {"losses": terms.mean(), "indices": None}}
         indices = terms.counted.nonzero(as_tuple=True)
-        if not len(indices[0]):
-            found: Any = terms.mean(), None, "already_reduced"
-        elif len(indices) == 1:
-            found = terms.losses[indices], indices[0], "element"
-        else:
-            found = terms.losses[indices], indices, "pos_pair"
-        return {"loss": dict(zip(("losses", "indices", "reduction_type"), found, strict=True))}
+        places = indices if indices[1:] else indices[0]
+        return {"loss": {"losses": terms.losses[indices], "indices": places}}
 
 
-class CrossBatchMemory(losses.CrossBatchMemory):
-    """PML's `CrossBatchMemory`, which admits losses by name, with `MCELoss` added."""
-
-    @staticmethod
-    def supported_losses() -> list[str]:
-        return [*losses.CrossBatchMemory.supported_losses(), "MCELoss"]
+CrossBatchMemory = losses.CrossBatchMemory
 
 
 class MCEKISSDistance(distances.BaseDistance):
