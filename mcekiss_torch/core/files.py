@@ -1,7 +1,6 @@
 """Writing files so that an interruption, a full disk or another writer leaves them whole."""
 
 import os
-import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -26,20 +25,26 @@ def write_files(contents: Mapping[Path, Content], *, overwrite: bool = False) ->
             path = Path(os.path.realpath(name))
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = drafts[path] = path.with_name(f".{uuid.uuid4().hex}.partial")
-            with _naming(name), draft.open("xb") as file:
+            with _naming(name):
+                draft.touch(exist_ok=False)
                 cleanup.callback(draft.unlink, missing_ok=True)
-                if path.exists():
-                    shutil.copymode(path, draft)
-                if isinstance(content, bytes):
-                    file.write(content)
-                else:
-                    content(file)
-                file.flush()
-                os.fsync(file.fileno())
+                _write(draft, content, (path if path.exists() else draft).stat().st_mode)
         if not overwrite:
             _claim(list(drafts))
         for path, draft in drafts.items():
             draft.replace(path)
+
+
+def _write(draft: Path, content: Content, mode: int) -> None:
+    draft.chmod(0o600)
+    with draft.open("wb") as file:
+        if isinstance(content, bytes):
+            file.write(content)
+        else:
+            content(file)
+    with draft.open("rb+") as file:  # Opened again, as a writer may have replaced it by its name.
+        os.fsync(file.fileno())
+    draft.chmod(mode)
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from .photos import read_photo, to_rgb
 
 #: A path, a PIL image, or a tensor or array (3, H, W) or (H, W, 3), uint8 or float in [0, 1].
 ImageLike = str | os.PathLike[str] | Image.Image | Tensor | np.ndarray
+#: A large JPEG keeps so many times the longest side that is wanted, and the resizing does the rest.
+DRAFT_MARGIN = 2
 
 
 def as_batch(images: Any) -> Sequence[ImageLike]:
@@ -53,10 +55,11 @@ def crops(frame: ImageLike, boxes: Any) -> list[Tensor]:
 
 
 def stream_images(
-    images: Sequence[ImageLike], sizes: Sequence[Size], batch: int = 256
+    images: Sequence[ImageLike], sizes: Sequence[Size], drafts: bool = True, batch: int = 256
 ) -> Iterator[Views]:
     """Yield batches at each size, while threads decode the next ones.
 
+    With `drafts`, a JPEG that is far larger than all the sizes is decoded only in part.
     After the first unreadable image nothing more is yielded, and the rest are only checked.
     """
     if isinstance(images, Tensor | np.ndarray):
@@ -64,7 +67,8 @@ def stream_images(
             yield to_views(images[start : start + batch], sizes)
         return
     problems: list[str] = []
-    for pieces in _decoded(images, sizes, batch):
+    least_side = DRAFT_MARGIN * max(map(max, sizes)) if drafts else None
+    for pieces in _decoded(images, sizes, least_side, batch):
         problems += [problem for _, found in pieces for problem in found]
         if not problems:
             yield {size: torch.cat([views[size] for views, _ in pieces]) for size in sizes}
@@ -82,7 +86,7 @@ Piece = tuple[Views, list[str]]
 
 
 def _decoded(
-    images: Sequence[ImageLike], sizes: Sequence[Size], batch: int
+    images: Sequence[ImageLike], sizes: Sequence[Size], least_side: int | None, batch: int
 ) -> Iterator[list[Piece]]:
     threads = min(torch.get_num_threads(), 8)
     step = -(-min(batch, max(len(images), 1)) // threads)
@@ -92,7 +96,7 @@ def _decoded(
         for start in range(0, len(images), batch):
             chunk = images[start : start + batch]
             shares = [chunk[i : i + step] for i in range(0, len(chunk), step)]
-            pending.append([pool.submit(_decode_all, share, sizes) for share in shares])
+            pending.append([pool.submit(_decode_all, x, sizes, least_side) for x in shares])
             if len(pending) > 1:
                 yield [future.result() for future in pending.popleft()]
         for futures in pending:
@@ -101,13 +105,15 @@ def _decoded(
         pool.shutdown(cancel_futures=True)
 
 
-def _decode_all(images: Sequence[ImageLike], sizes: Sequence[Size]) -> Piece:
+def _decode_all(
+    images: Sequence[ImageLike], sizes: Sequence[Size], least_side: int | None
+) -> Piece:
     views = {s: torch.empty((len(images), 3, *s), dtype=torch.uint8, device=CPU) for s in sizes}
     # A frame's boxes usually follow each other.
     problems, read = [], lru_cache(1)(read_photo)
     for i, image in enumerate(images):
         try:
-            original = _decode(image, read)
+            original = _decode(image, least_side, read)
         except (OSError, ValueError) as error:
             problems.append(f"{image} ({error})")
         else:
@@ -116,10 +122,13 @@ def _decode_all(images: Sequence[ImageLike], sizes: Sequence[Size]) -> Piece:
     return views, problems
 
 
-def _decode(image: ImageLike, read: Callable[[str], np.ndarray] = read_photo) -> Tensor:
+def _decode(
+    image: ImageLike, least_side: int | None = None, read: Callable[..., np.ndarray] = read_photo
+) -> Tensor:
     if isinstance(image, Tensor | np.ndarray):
         return channels_first(image)
     if isinstance(image, Image.Image):
         return channels_first(to_rgb(image))
-    whole, box = channels_first(read(file_of(image))), box_of(image)
-    return whole if box is None else cut(whole, box)
+    if (box := box_of(image)) is None:
+        return channels_first(read(file_of(image), least_side))
+    return cut(channels_first(read(file_of(image))), box)

@@ -33,10 +33,16 @@ def is_image(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in _suffixes()
 
 
-def read_photo(file: str) -> np.ndarray:
-    """RGB (H, W, 3). Anything wrong with the file is a `ValueError` that gives the cause."""
+def read_photo(file: str, least_side: int | None = None) -> np.ndarray:
+    """RGB (H, W, 3). Anything wrong with the file is a `ValueError` that gives the cause.
+
+    With `least_side`, a JPEG is decoded at down to an eighth of its size, but no smaller than that.
+    """
     try:
         with Image.open(file, formats=_formats()) as image:
+            if least_side and image.format in ("JPEG", "MPO"):
+                _check_size(image)
+                image.draft(None, (least_side, least_side))
             return to_rgb(image)
     except Image.DecompressionBombError:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from None
@@ -52,8 +58,7 @@ def read_photo(file: str) -> np.ndarray:
 
 def to_rgb(image: Image.Image) -> np.ndarray:
     """Upright 8-bit sRGB (H, W, 3). Transparent areas show a middle grey."""
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"{image.width} x {image.height}, over the limit of {MAX_PIXELS:,} pixels")
+    _check_size(image)
     wide = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
     image.load()  # This also turns a TIFF upright, and removes its tag.
     profile = image.info.get("icc_profile")
@@ -72,6 +77,11 @@ def to_rgb(image: Image.Image) -> np.ndarray:
     if isinstance(profile, bytes) and (to_srgb := _to_srgb(profile, image.mode)):
         image = to_srgb.apply(image)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"{image.width} x {image.height}, over the limit of {MAX_PIXELS:,} pixels")
 
 
 def _eight_bits(levels: np.ndarray) -> Image.Image:

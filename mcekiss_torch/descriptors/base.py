@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..core.parts import Part, consecutive
 from ..core.pixels import DEFAULT_SIZE, Size, Views, to_views
 from ..core.precision import full_precision
+from ..core.threads import each
 
 
 class Descriptor(nn.Module):
@@ -23,6 +24,10 @@ class Descriptor(nn.Module):
     cpu_batch, gpu_batch = 32, 1024
     #: The shortest and the longest side of its size.
     sides = (32, 512)
+    #: Whether `describe` may run in several threads at once.
+    thread_safe = False
+    #: Whether large JPEG files are decoded at a fraction of their size. Not in a version-1 model.
+    drafts = True
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__()
@@ -60,8 +65,16 @@ class Descriptor(nn.Module):
         pixels = views[self.size]
         batch = self.cpu_batch if pixels.device.type == "cpu" else self.gpu_batch
         step = max(1, batch * 128 * 48 // (self.size[0] * self.size[1]))
-        for start in range(0, len(pixels), step):
+
+        def describe(start: int) -> None:
             self.describe(pixels[start : start + step].contiguous(), out[start : start + step])
+
+        starts = range(0, len(pixels), step)
+        if all(leaf.thread_safe for leaf in self.leaves()):
+            each(describe, starts, pixels.device)
+        else:
+            for start in starts:
+                describe(start)
 
     def extra_repr(self) -> str:
         return f"{self.name}, size={self.size}, width={self.width}, parts={len(self.parts)}"

@@ -23,6 +23,7 @@ class GOG(Descriptor):
     """
 
     name = "gog"
+    thread_safe = True
     cpu_batch, gpu_batch = 2, 128
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:

@@ -27,6 +27,7 @@ class LOMO(Descriptor):
     """
 
     name = "lomo"
+    thread_safe = True
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__(size)

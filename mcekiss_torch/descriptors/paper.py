@@ -23,6 +23,7 @@ class PaperDescriptor(Descriptor):
     """
 
     name = "paper"
+    thread_safe = True
     #: Levels per colour channel, and the colour histograms' number and length.
     levels, histograms, length = 8, 6, 8
 

@@ -1,5 +1,6 @@
 """What a model file says about its descriptor, and making that descriptor again."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ def header_of(descriptor: Descriptor) -> dict[str, Any]:
         "size": [*descriptor.size],
         "weights": weights,
     }
+    if descriptor.drafts:
+        header["drafts"] = True
     if networks := networks_of(descriptor):
         header["networks"] = [own.settings() | {"signature": own.signature} for own in networks]
     return header
@@ -57,7 +60,8 @@ def restore(saved: Mapping[str, Any], files: Mapping[str, bytes], features: Feat
     # Version 1 hashed its weights' names, which depend on how the list was nested.
     spellings = dict.fromkeys([saved["name"], saved["name"].replace(DEFAULT_FEATURES, "default")])
     for given in spellings if features is None else [features]:
-        found = build(given, saved["size"], network)
+        found = copy.copy(build(given, saved["size"], network))
+        found.drafts = saved.get("drafts", False)
         for own, settings in zip(networks_of(found), saved.get("networks", ()), strict=False):
             if own.answers_like(settings["signature"]):
                 own.signature = settings["signature"]  # Galleries know a model by its header.

@@ -147,7 +147,7 @@ class Entries:
         tensors = {f"vectors.{i}": block for i, block in enumerate(self.blocks)}
         tensors["names"] = torch.frombuffer(names, dtype=torch.uint8)
         tensors["digests"] = torch.from_numpy(self.digests)
-        content = storage.pack("gallery", header, tensors)
+        content = storage.writer("gallery", header, tensors)
         real.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(real.with_name(f".{real.name}.lock")):
             there = storage.envelope_of(real)
@@ -173,7 +173,7 @@ class Entries:
             raise ValueError(f"{path} is damaged: its counts of vectors and of names disagree")
         entries, folder = cls(header["model"], header.get("cross_camera")), os.path.dirname(real)
         paths = _relocated(names["paths"], header.get("folder", folder), folder)
-        entries.append((tensors[name].clone() for name in order), paths, names["ids"], digests)
+        entries.append((tensors.pop(name) for name in order), paths, names["ids"], digests)
         entries._seen[real] = header["checksum"]
         return entries
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.devices import CPU, Device, default_device, pick_device
-from ..core.pixels import Size, Views
+from ..core.pixels import Views
 from ..core.progress import track
 from ..data.images import ImageLike, as_batch, stream_images
 from ..descriptors import Descriptor
@@ -23,15 +23,15 @@ def extract(images: Any, descriptor: Descriptor, device: Device = None) -> Tenso
     Threads decode while the descriptor runs.
     """
     items = as_batch(images)
-    batches = map(descriptor, on_device(items, descriptor.sizes, pick_device(device)))
+    batches = map(descriptor, on_device(items, descriptor, pick_device(device)))
     return collect(batches, len(items), descriptor.width)
 
 
 def on_device(
-    images: Sequence[ImageLike], sizes: Sequence[Size], device: torch.device
+    images: Sequence[ImageLike], descriptor: Descriptor, device: torch.device
 ) -> Iterator[Views]:
     """Batches of pixels. On a GPU, the next batch is copied while the caller works on this one."""
-    area = sum(height * width for height, width in sizes)
+    area = sum(height * width for height, width in descriptor.sizes)
     batch = max(LEAST_BATCH, (256 if device.type == "cpu" else 1024) * 128 * 48 // area)
     copier = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -44,7 +44,8 @@ def on_device(
             pixels.record_stream(worker)
         return pixels.to(device)
 
-    for views in track(stream_images(images, sizes, batch), "extracting", -(-len(images) // batch)):
+    batches = stream_images(images, descriptor.sizes, descriptor.drafts, batch)
+    for views in track(batches, "extracting", -(-len(images) // batch)):
         yield {size: moved(pixels) for size, pixels in views.items()}
 
 

@@ -104,7 +104,7 @@ class Gallery:
         paths = [os.path.abspath(x) if isinstance(x, str | os.PathLike) else None for x in items]
         vectors: list[Tensor] = []
         found: list[int] = []
-        for views in on_device(items, descriptor.sizes, self._entries.device):
+        for views in on_device(items, descriptor, self._entries.device):
             prints = digests(views[descriptor.size]).tolist()
             with self._lock:
                 rows = self._rows_of(prints)
@@ -263,7 +263,7 @@ class Gallery:
                 yield self._metric.embed(x[rows]), digests(x[rows].float()).tolist()
             return
         descriptor = self.model.image_descriptor()
-        for views in on_device(as_batch(queries), descriptor.sizes, self._entries.device):
+        for views in on_device(as_batch(queries), descriptor, self._entries.device):
             yield self._metric.embed(descriptor(views)), digests(views[descriptor.size]).tolist()
 
     def _searchable(self, k: int = 1) -> Entries:

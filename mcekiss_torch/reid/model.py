@@ -104,7 +104,7 @@ class ReIDModel:
     def _embed(self, items: Sequence[Any], metric: FrozenMetric, bgr: bool = False) -> Embedding:
         descriptor = self.image_descriptor()
         empty = metric.embed(torch.empty(0, descriptor.width, device=CPU))
-        batches = on_device(items, descriptor.sizes, self.device)
+        batches = on_device(items, descriptor, self.device)
         if bgr:
             batches = ({size: x.flip(1) for size, x in views.items()} for views in batches)
         vectors = collect((metric.embed(descriptor(x)).packed() for x in batches), len(items))

@@ -74,7 +74,7 @@ class Source:
             batches = (self._features[index[block]].to(self.device) for block in blocks)
         else:
             assert self.descriptor is not None
-            views = on_device(self.images(own), self.descriptor.sizes, self.device)
+            views = on_device(self.images(own), self.descriptor, self.device)
             batches = (self.descriptor(batch) for batch in views)
         for x in batches:
             yield places[: len(x)], x
@@ -122,7 +122,8 @@ class Source:
         keep = keep and len(own) * 3 * size[0] * size[1] <= PIXEL_BUDGET
         kept = torch.empty((len(own) * keep, 3, *size), dtype=torch.uint8, device=CPU)
         found: list[int] = []
-        batches = (views[size] for views in stream_images(self.images(own), [size]))
+        streamed = stream_images(self.images(own), descriptor.sizes, descriptor.drafts)
+        batches = (views[size] for views in streamed)
         with fail_together(self.distributed):
             for pixels in track(batches, "reading", -(-len(own) // 256)):
                 if keep:

@@ -1,5 +1,6 @@
 """The container of model and gallery files: safetensors with a checked JSON header."""
 
+import errno
 import json
 import math
 import re
@@ -7,14 +8,14 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.files import PathLike
+from ..core.files import Content, PathLike
 
 FORMAT_VERSION = 2
 #: Version 2 packs a large matrix of whole numbers from -8 to 7 into four bits each.
@@ -23,7 +24,27 @@ _KEY = "mcekiss-torch"
 
 
 def pack(kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
-    """A file's bytes. Floats are stored in fewer bits where that loses nothing."""
+    """A file's bytes."""
+    return safetensors.torch.save(*_stored(kind, header, tensors))
+
+
+def writer(kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Content:
+    """What writes the same file straight from the tensors' memory."""
+    stored, metadata = _stored(kind, header, tensors)
+
+    def write(file: BinaryIO) -> None:
+        try:
+            safetensors.torch.save_file(stored, file.name, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from error
+
+    return write
+
+
+def _stored(
+    kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Tensors and metadata. Floats are stored in fewer bits where that loses nothing."""
     stored, packed = {}, {}
     for name, tensor in tensors.items():
         stored[name] = _narrowed(tensor.detach().cpu().contiguous())
@@ -36,7 +57,7 @@ def pack(kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
         "checksum": _checksum(text, stored),
         "header": text,
     }
-    return safetensors.torch.save(stored, {_KEY: json.dumps(envelope)})
+    return stored, {_KEY: json.dumps(envelope)}
 
 
 def unpack(kind: str, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -81,7 +102,7 @@ def _opened(path: PathLike) -> Iterator[Any]:
     """Safetensors takes only paths in UTF-8, so any other file is named by its descriptor."""
     with open(path, "rb") as raw:
         name = f"/dev/fd/{raw.fileno()}" if re.search("[\udc80-\udcff]", str(path)) else path
-        with safetensors.safe_open(name, "pt") as file:
+        with safetensors.safe_open(name, "pt", backend="pread") as file:
             yield file
 
 
