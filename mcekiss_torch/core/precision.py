@@ -73,17 +73,18 @@ def _restore(switch: Any, value: str) -> None:
 
 
 _SWITCHES = _Switches()
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
     """All inner products of the rows of a (N, D) with the rows of b (M, D): (N, M).
 
-    Large float32 products on the CPU run as a 1 x 1 convolution. That reaches oneDNN, which uses
-    the widest vector instructions on every make of processor; the BLAS behind `@` does not.
+    On a CPU with AVX-512, large float32 products run as a 1 x 1 convolution. That reaches oneDNN,
+    which uses those instructions on every make of processor; the BLAS behind `@` does not.
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return a @ b.T
-    large = min(*a.shape, len(b)) >= 64 and a.numel() * len(b) >= 1 << 27
+    large = _AVX512 and min(*a.shape, len(b)) >= 64 and a.numel() * len(b) >= 1 << 27
     if large and a.device.type == "cpu" and a.dtype == b.dtype == torch.float32:
         pixels = a.contiguous()[None, None].permute(0, 3, 1, 2)
         return F.conv2d(pixels, b.contiguous()[:, :, None, None]).permute(0, 2, 3, 1)[0, 0]

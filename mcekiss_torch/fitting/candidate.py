@@ -32,7 +32,7 @@ class Candidate:
     def __init__(self, task: Task, survey: Survey, reductions: Sequence[Reduction]) -> None:
         self.task, self.settings, self.survey = task, task.settings, survey
         self.folds = list(survey.folds(task.sampled))
-        self.closed = ClosedForms(survey.covariances, reductions, survey.features.dtype)
+        self.closed = ClosedForms(survey.covariances, reductions, task.rows.like)
         self.cohorts = [make_cohort(survey, fold.out, reductions) for fold in self.folds]
         #: The other forms are slow to make, so they are tried last.
         self.form = "indefinite"

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor, dtype
+from torch import Tensor
 
+from ..core.threads import each
 from ..metric import MCEKISS, Reduction, Spectra
 from ..metric.spectra import diagonalize
 from . import recipe
@@ -36,8 +37,8 @@ class Shape:
 class ClosedForms:
     """Metrics on reduced rows, of any shape and without any lot. Each is diagonalised once."""
 
-    def __init__(self, moments: Covariances, reductions: Sequence[Reduction], kind: dtype) -> None:
-        self._covariances, self.reductions, self._dtype = moments, reductions, kind
+    def __init__(self, moments: Covariances, reductions: Sequence[Reduction], like: Tensor) -> None:
+        self._covariances, self.reductions, self._like = moments, reductions, like
         self._known: dict[Out, list[tuple[Tensor, Tensor, Tensor]]] = {}
         # One unit for all folds keeps their distances on the final metric's scale.
         self._units = [
@@ -69,15 +70,17 @@ class ClosedForms:
 
     def _diagonal(self, out: Out) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Per part: eigenvalues, eigenvectors, and the mean eigenvalue outside the components."""
-        if out in self._known:
-            return self._known[out]
-        parts, dtype = [], self._dtype
-        for part, reduction in enumerate(self.reductions):
-            covariances, k = self._covariances(part, out), reduction.rank
+
+        def diagonal(part: int) -> tuple[Tensor, Tensor, Tensor]:
+            covariances, reduction = self._covariances(part, out), self.reductions[part]
+            k, dtype = reduction.rank, self._like.dtype
             sketched = covariances.diagonal(0, 1, 2)[:, k:].mean(1).clamp_min(0)
             tail = sketched * reduction.sketch_width / max(reduction.width - k, 1)
-            parts.append((*diagonalize(covariances[:, :k, :k], dtype), tail.to(dtype)))
-        return self._known.setdefault(out, parts)
+            return *diagonalize(covariances[:, :k, :k], dtype), tail.to(dtype)
+
+        if out not in self._known:
+            self._known[out] = each(diagonal, range(len(self.reductions)), self._like.device)
+        return self._known[out]
 
 
 def finish(metric: MCEKISS) -> MCEKISS:

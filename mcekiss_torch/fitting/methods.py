@@ -112,7 +112,7 @@ def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: T
             report := fitted.fit(rows, ids).report
         ).floor is not None:  # Otherwise a plain distance has won.
             shape = Shape(report.floor, report.negative_weight, report.unit_length)
-            closed = ClosedForms(covariances, fitted.reductions, like.dtype)
+            closed = ClosedForms(covariances, fitted.reductions, like)
             fitted.spectra = finish(closed.metric(shape, None, fitted.form)).spectra
     fitted.calibration, fitted.doubts = None, Doubts()  # They were of other covariances.
     return metric.adopt(fitted, x.shape[1], ["The closed form, from listed pairs."], rows=len(x))

@@ -68,7 +68,7 @@ MOST_HEIGHT, HEIGHT_SCALE = 5.0, 0.5
 # Steps on the eigenvectors, on noisy training rows.
 VECTOR_LOSS = {"xi": 5.0, "softness": 0.1}
 #: Adam's rate is the first over the root of the rank.
-VECTOR_LR, VECTOR_DECAY, VECTOR_AVERAGING = 0.02, 1e-3, 0.25
+VECTOR_LR, VECTOR_DECAY, VECTOR_AVERAGING = 0.07, 1e-3, 0.25
 #: The noise's variance, in floors.
 VECTOR_NOISE = 1.5
 VECTOR_BATCH, VECTOR_ROUND, MOST_VECTOR_STEPS = 576, 25, 600

@@ -15,7 +15,8 @@ from torch.nn import Parameter
 
 from ..core.devices import release_memory
 from ..core.precision import inner
-from ..metric import MCEKISS, MCELoss
+from ..core.threads import each
+from ..metric import MCEKISS, MCELoss, Spectra
 from ..metric.frozen import project
 from ..metric.loss import mce_terms, standardized
 from ..metric.pairs import sample_rows
@@ -111,68 +112,88 @@ def _descend(
 
 
 class EigenvectorTrainer:
-    """Moves both Gaussians' eigenvectors by one linear map, I + Δ where Σ₁ is white.
+    """Moves both Gaussians' eigenvectors by one linear map. Left apart, the two overfit.
 
-    Left apart, the two overfit. The rows get noise as large as the floor, which keeps the steps
-    from undoing the smoothing. The map that is used is a running average.
+    It trains the same metric in the coordinates where Σ₁ is white. There both have the same
+    eigenvectors, which Δ is added to, and a step takes under a third of the work.
+    The rows get noise as large as the floor, which keeps the steps from undoing the smoothing.
+    The map that is used is a running average.
     """
 
     def __init__(
         self, metric: MCEKISS, floors: Sequence[float], survey: Survey, out: Out, seed: int
     ) -> None:
-        self._metric, self._survey, self._generator = metric, survey, seeded(seed)
+        self._survey, self._generator = survey, seeded(seed)
         self._rows = survey.training_rows(out)
         release_memory()
         self._labels = survey.labels[self._rows]
-        self._frames, noise = [], []
-        for spectra, floor in zip(metric.spectra, floors, strict=True):
-            vectors, roots = spectra.eigenvectors, (spectra.log_eigenvalues[0] / 2).exp()
-            whitened = inner(vectors.mT.flatten(0, 1), (vectors[0] * roots).T)
-            self._frames.append((vectors[0] / roots, whitened))
-            noise += [(recipe.VECTOR_NOISE * floor) ** 0.5] * len(roots) + [0.0] * spectra.extra
-        self._noise = torch.tensor(noise).to(roots)
-        self._maps = [torch.zeros_like(frame).requires_grad_() for frame, _ in self._frames]
-        self._averages = [torch.zeros_like(delta) for delta in self._maps]
-        groups = [{"params": [m], "lr": recipe.VECTOR_LR / len(m) ** 0.5} for m in self._maps]
-        self._optimizer = torch.optim.Adam(groups, weight_decay=recipe.VECTOR_DECAY)
+        self._frames, shared, noise = {}, {}, []
+        found = each(_whitened, metric.spectra, survey.device)
+        for i, ((frame, vectors, logs), floor) in enumerate(zip(found, floors, strict=True)):
+            self._frames[name := f"spectra.{i}.eigenvectors"] = frame
+            shared[name] = vectors[None]
+            shared[f"spectra.{i}.log_eigenvalues"] = logs
+            noise += [(recipe.VECTOR_NOISE * floor) ** 0.5] * len(frame)
+            noise += [0.0] * metric.spectra[i].extra
+        self._white, self._noise = with_values(metric, shared), torch.tensor(noise).to(frame)
+        self._maps = {name: torch.zeros_like(shared[name]).requires_grad_() for name in self._frames}
+        self._averages = {name: torch.zeros_like(delta) for name, delta in self._maps.items()}
+        groups = [
+            {"params": [delta], "lr": recipe.VECTOR_LR / delta.shape[1] ** 0.5}
+            for delta in self._maps.values()
+        ]
+        self._optimizer = torch.optim.Adam(groups, weight_decay=recipe.VECTOR_DECAY, fused=True)
 
     def step(self) -> float:
         loss = _step(self._optimizer, self._loss)
-        for average, delta in zip(self._averages, self._maps, strict=True):
-            average.lerp_(delta, recipe.VECTOR_AVERAGING)
+        for name, average in self._averages.items():
+            average.lerp_(self._maps[name], recipe.VECTOR_AVERAGING)
         return loss
 
     def metric(self) -> MCEKISS:
-        """Its eigenvectors are no longer orthonormal; `diagonalized` mends that."""
+        """On the reduced rows. Its eigenvectors are not orthonormal; `diagonalized` mends that."""
         release_memory()
-        return with_values(self._metric, self._moved(self._averages))
+        moved = self._moved(self._averages)
+        values = {name: inner(self._frames[name], x[0].T)[None] for name, x in moved.items()}
+        return with_values(self._white, values)
 
-    def _moved(self, maps: Sequence[Tensor]) -> Values:
-        values = {}
-        for i, (delta, (frame, whitened)) in enumerate(zip(maps, self._frames, strict=True)):
-            name = f"spectra.{i}.eigenvectors"
-            shift = inner(whitened, inner(frame, delta)).unflatten(0, (2, -1)).mT
-            values[name] = self._metric.get_parameter(name) + shift
-        return values
+    def _moved(self, maps: Values) -> Values:
+        return {name: self._white.get_parameter(name) + delta for name, delta in maps.items()}
 
     def _loss(self) -> Tensor:
-        each, generator = recipe.ROWS_PER_IDENTITY, self._generator
-        rows = sample_rows(self._labels, recipe.VECTOR_BATCH, generator, each)
+        generator = self._generator
+        rows = sample_rows(self._labels, recipe.VECTOR_BATCH, generator, recipe.ROWS_PER_IDENTITY)
         x = self._survey.features[self._rows[rows]].to(self._noise)
         x.addcmul_(torch.randn(x.shape, generator=generator).to(x), self._noise)
+        parts = x.split([reduction.width for reduction in self._white.reductions], 1)
+        for y, frame in zip(parts, self._frames.values(), strict=True):
+            y[:, : len(frame)] = inner(y[:, : len(frame)], frame.T)
         masks = self._labels[rows].masks()
-        return _loss(self._metric, self._moved(self._maps), x, masks, recipe.VECTOR_LOSS)
+        return _loss(self._white, self._moved(self._maps), x, masks, recipe.VECTOR_LOSS)
+
+
+def _whitened(spectra: Spectra) -> tuple[Tensor, Tensor, Tensor]:
+    """Axes (K, K) that make Σ₁ white. Along them, the eigenvectors and log-eigenvalues of both."""
+    vectors, roots = spectra.eigenvectors, (spectra.log_eigenvalues / 2).exp()
+    white = vectors[0] / roots[0]
+    relative = inner(white.T, (vectors[1] * roots[1]).T).double()
+    ratios, rotation = torch.linalg.eigh(relative @ relative.T)
+    logs = ratios.clamp_min(torch.finfo(ratios.dtype).eps).log().to(white)
+    return white, rotation.to(white).contiguous(), torch.stack([torch.zeros_like(logs), logs])
 
 
 def diagonalized(metric: MCEKISS) -> MCEKISS:
     """The same Gaussians, with orthonormal eigenvectors again."""
-    values = {}
-    for i, spectra in enumerate(metric.spectra):
+
+    def diagonal(spectra: Spectra) -> tuple[Tensor, Tensor]:
         logs = spectra.log_eigenvalues
         roots = spectra.eigenvectors.double() * (logs.double() / -2).exp()[:, None]
         precisions, vectors = torch.linalg.eigh(roots @ roots.mT)
-        values[f"spectra.{i}.eigenvectors"] = vectors.to(logs).contiguous()
-        values[f"spectra.{i}.log_eigenvalues"] = -precisions.log().to(logs)
+        return vectors.to(logs).contiguous(), -precisions.log().to(logs)
+
+    values = {}
+    for i, found in enumerate(each(diagonal, metric.spectra, next(metric.parameters()).device)):
+        values[f"spectra.{i}.eigenvectors"], values[f"spectra.{i}.log_eigenvalues"] = found
     return with_values(metric, values)
 
 
