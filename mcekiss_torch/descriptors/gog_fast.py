@@ -32,7 +32,7 @@ class FastGOG(Descriptor):
 
     name = "gog-fast"
     thread_safe = True
-    cpu_batch, gpu_batch = 8, 256
+    cpu_batch, gpu_batch = 6, 256
 
     def __init__(self, size: Sequence[int] = DEFAULT_SIZE) -> None:
         super().__init__(size)

@@ -1,12 +1,16 @@
 """Exact nearest neighbours by inner product, a tile at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.embedding import row_blocks
 from ..core.precision import full_precision, inner
+from ..core.threads import each
 
 GROUP = 32
 TILE = 1 << 22
@@ -33,9 +37,11 @@ def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def products(gallery: Tensor, query: Tensor) -> Tensor:
     """Every gallery vector's inner product with every query vector: (G, Q)."""
-    if len(query) == 1 and gallery.device.type == "cpu" and gallery.numel() > 1 << 22:
-        # NumPy's matrix-vector product runs at the memory's speed; torch's uses one core.
-        return torch.from_numpy(gallery.detach().numpy() @ query[0].detach().numpy())[:, None]
+    if len(query) == 1 and gallery.device.type == "cpu":
+        # NumPy's runs at the memory's speed; for narrow vectors, torch's at half of it.
+        return torch.from_numpy(np.vecdot(gallery.detach().numpy(), query.detach().numpy()))[
+            :, None
+        ]
     return inner(gallery, query)
 
 
@@ -46,20 +52,18 @@ def nearest(
     multiply: Callable[[Tensor, Tensor], Tensor] = products,
 ) -> tuple[Tensor, Tensor]:
     """For queries (Q, R), the k rows of the blocks with the largest inner products: (Q, k)."""
-    results = []
-    with full_precision(blocks[0].device):
+
+    def search(batch: Tensor, tile: Tensor) -> tuple[Tensor, Tensor]:
+        return largest(multiply(tile, batch), k)
+
+    results, device = [], blocks[0].device
+    with full_precision(device):
         for batch in query.split(256):
-            tiles = (x[rows] for x in blocks for rows in row_blocks(len(x), len(batch), TILE))
-            scores: Iterable[Tensor] = (multiply(tile, batch) for tile in tiles)
-            if sum(map(len, blocks)) * len(batch) <= TILE:
-                # One selection for all blocks: NumPy's and torch's threads are slow to take turns.
-                scores = [torch.cat(list(scores))]
-            values, rows, start = [], [], 0
-            for tile in scores:
-                best, index = largest(tile, k)
-                values.append(best)
-                rows.append(index + start)
-                start += len(tile)
-            best, index = torch.cat(values, 1).topk(min(k, start))
+            tiles = [x[rows] for x in blocks for rows in row_blocks(len(x), len(batch), TILE)]
+            found = each(partial(search, batch), tiles, device)
+            starts = accumulate(map(len, tiles), initial=0)
+            rows = [own + start for (_, own), start in zip(found, starts, strict=False)]
+            values = torch.cat([own for own, _ in found], 1)
+            best, index = values.topk(min(k, values.shape[1]))
             results.append((best, torch.cat(rows, 1).gather(1, index)))
     return torch.cat([best for best, _ in results]), torch.cat([rows for _, rows in results])

@@ -136,7 +136,9 @@ class EigenvectorTrainer:
             noise += [(recipe.VECTOR_NOISE * floor) ** 0.5] * len(frame)
             noise += [0.0] * metric.spectra[i].extra
         self._white, self._noise = with_values(metric, shared), torch.tensor(noise).to(frame)
-        self._maps = {name: torch.zeros_like(shared[name]).requires_grad_() for name in self._frames}
+        self._maps = {
+            name: torch.zeros_like(shared[name]).requires_grad_() for name in self._frames
+        }
         self._averages = {name: torch.zeros_like(delta) for name, delta in self._maps.items()}
         groups = [
             {"params": [delta], "lr": recipe.VECTOR_LR / delta.shape[1] ** 0.5}

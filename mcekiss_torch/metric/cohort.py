@@ -42,6 +42,7 @@ class Offsets(nn.Module):
     """A cohort under one metric, which has `embedded` its rows."""
 
     vectors: Tensor
+    norms: Tensor
     sketched: Tensor
     weights: Tensor
     usual: Tensor
@@ -51,10 +52,11 @@ class Offsets(nn.Module):
     def __init__(self, cohort: Cohort, embedded: Embedding) -> None:
         super().__init__()
         self.register_buffer("vectors", embedded.vectors)
+        self.register_buffer("norms", embedded.norms())
         self.register_buffer("sketched", cohort.sketched.clone())
         self.register_buffer("weights", cohort.weights.clone())
         step = 1 + (len(embedded) - 1) // USUAL_ROWS
-        distances = embedded[::step].distances(embedded)
+        distances = embedded[::step].distances(embedded, self.norms)
         self.register_buffer("unit", distances.std())
         own = torch.eye(len(embedded), device=distances.device)[::step] > 0
         usual = _position(embedded[::step], distances.masked_fill(own, torch.inf))
@@ -72,7 +74,7 @@ class Offsets(nn.Module):
     def traits(self, z: Embedding, trained: Tensor) -> Tensor:
         """How far from usual a row lies: if it is new, and if it is trained; and which: (N, 5)."""
         cohort, trained = Embedding(self.vectors.to(trained), z.weights), trained[:, None]
-        unusual = _position(z, z.distances(cohort)) - self.usual
+        unusual = _position(z, z.distances(cohort, self.norms.to(trained))) - self.usual
         return torch.cat([(1 - trained) * unusual, trained * unusual, trained * self.unit], 1)
 
     def folded(self, z: Embedding) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
@@ -16,6 +17,7 @@ from ..core.names import DEFAULT_FALSE_ACCEPT_RATE
 from ..core.parts import Part, as_parts, consecutive, whole
 from ..core.precision import full_precision
 from ..core.tensors import Matrix
+from ..core.threads import each
 from ..evaluation.doubts import Doubts
 from ..evaluation.verdicts import Calibration
 from .cohort import Cohort
@@ -270,8 +272,9 @@ class MCEKISS(nn.Module):
         """Each part's distance, as weighted squares."""
         if not self.spectra:
             raise RuntimeError("this MCEKISS is empty: call fit, load a state dict or give a width")
-        with full_precision(self._anchor.device):
-            return [spectra.factor(self.form != "indefinite", narrow) for spectra in self.spectra]
+        factor = partial(Spectra.factor, positive=self.form != "indefinite", narrow=narrow)
+        with full_precision(device := self._anchor.device):
+            return each(factor, self.spectra, device) if narrow else [*map(factor, self.spectra)]
 
     def _embed(self, *sides: Matrix) -> list[Embedding]:
         """Embed each side, factorising once for all."""

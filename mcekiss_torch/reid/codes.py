@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from ..core.embedding import byte_steps, row_blocks
+from ..core.precision import inner
 from ..evaluation.neighbors import products
 
 TAIL_BYTES = 8
-#: Codes become floats so many at a time, which stay in a CPU's cache.
+#: Codes become floats so many at a time, in one buffer that stays in a CPU's cache.
 TILE = 1 << 20
 
 
@@ -33,10 +34,11 @@ def block_products(block: Tensor, queries: Tensor) -> Tensor:
         return products(block, queries.to(block))
     (step, last), queries = _tail(block), queries.to(block.device, torch.float32)
     body = queries[:, :-1].contiguous()
-    tiles = (
-        block[rows, :-TAIL_BYTES].float() for rows in row_blocks(len(block), block.shape[1], TILE)
-    )
-    return torch.cat([products(tile, body) for tile in tiles]) * step + last * queries[:, -1]
+    codes = block[:, :-TAIL_BYTES]
+    tiles = [codes[rows] for rows in row_blocks(*codes.shape, TILE)]
+    buffer = body.new_empty(tiles[0].shape)
+    sums = [inner(buffer[: len(tile)].copy_(tile), body) for tile in tiles]
+    return torch.cat(sums).mul_(step).addcmul_(last, queries[:, -1])
 
 
 def _tail(block: Tensor) -> tuple[Tensor, ...]:

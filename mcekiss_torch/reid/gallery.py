@@ -200,7 +200,7 @@ class Gallery:
         entries, known, apart = self._entries, self.model.train_digests, self.cross_camera
         if apart is None and isinstance(self._calibration, Thresholds):
             apart = None not in entries.paths and in_one_camera_folder(entries.row_of_path)
-        trained = int(np.isin(entries.digests, known).sum()) if len(known) else None
+        trained = _count_known(entries.digests, known) if len(known) else None
         identities = int(entries.identities.max()) + 1
         return judge_of(self._calibration, identities, len(entries), trained, bool(apart))
 
@@ -278,6 +278,11 @@ class Gallery:
     ) -> list[SearchResult]:
         with self._lock:
             return list(answer(self._searchable(k), self.judge(), queries, norms, prints, k))
+
+
+def _count_known(prints: np.ndarray, known: np.ndarray) -> int:
+    """`known` is sorted, and far shorter than a large gallery."""
+    return int((known.take(known.searchsorted(prints), mode="clip") == prints).sum())
 
 
 def _has_become(before: str | None, now: str | None) -> bool:

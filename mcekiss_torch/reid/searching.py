@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.embedding import row_blocks
 from ..core.precision import full_precision
+from ..core.threads import each
 from ..evaluation.shortlists import Shortlist, identity_distances
 from ..evaluation.verdicts import VERDICTS, Calibration, Judge, Uncalibrated
 from ..version1 import Thresholds
@@ -63,8 +64,8 @@ def answer(
 
 
 def _products(entries: Entries, queries: Tensor) -> Tensor:
-    with full_precision(entries.blocks[0].device):
-        return torch.cat([block_products(block, queries) for block in entries.blocks])
+    with full_precision(device := entries.blocks[0].device):
+        return torch.cat(each(lambda block: block_products(block, queries), entries.blocks, device))
 
 
 def _result(
