@@ -156,10 +156,12 @@ def large_gallery(options):
     }
     file = Path(tempfile.mkdtemp(dir=options.scratch), "gallery")
     saving = added_memory(lambda: gallery.save(file))[1]
-    empty = added_memory(lambda: mk.Gallery(model))[1]
-    loading = added_memory(lambda: mk.Gallery.load(file, model))[1] - empty
+    blank, for_model = added_memory(lambda: mk.Gallery(model))
     size = file.stat().st_size / 1e9
-    found["its file; memory to save it; to load it"] = f"{size:.2f}; {saving:.2f}; {loading:.2f} GB"
+    loading = added_memory(lambda: mk.Gallery.load(file, blank.model))[1] - for_model - size
+    found["its file; extra memory to save it; to load it"] = (
+        f"{size:.2f}; {saving:.2f}; {max(loading, 0):.2f} GB"
+    )
     if size < 1:  # A byte a number, as in faiss's scalar quantiser.
         vectors, queries = gallery.vectors.numpy(), model.metric.freeze()(x[:256])[0].numpy()
         index = faiss.index_factory(vectors.shape[1], "SQ8", faiss.METRIC_INNER_PRODUCT)

@@ -188,7 +188,6 @@ def test_any_changes_leave_what_a_list_would_hold(metric, changes):
     x, gallery, held = people(9, 1, seed=1)[0], Gallery(metric), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(entries, "BLOCK", 100)
-        patch.setattr(entries, "SMALL_BLOCK", 70)
         for change, person, count in changes:
             name = str(person)
             if change == "+":
@@ -288,3 +287,10 @@ def test_a_file_whose_counts_disagree_is_refused(metric, tmp_path):
     (tmp_path / "short").write_bytes(storage.pack("gallery", header, tensors))
     with pytest.raises(ValueError, match="counts"):
         Gallery.load(tmp_path / "short", metric)
+
+
+def test_single_adds_end_in_few_blocks(metric):
+    gallery = Gallery(metric)
+    for row in people(25)[0]:
+        gallery.add(row[None])
+    assert [len(block) for block in gallery._entries.blocks] == [64, 32, 4]

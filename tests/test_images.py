@@ -8,8 +8,11 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from mcekiss_torch import extract, load_data, load_images, make_descriptor
+from mcekiss_torch import ReIDModel, extract, load_data, load_images, make_descriptor
 from mcekiss_torch.data import photos
+from mcekiss_torch.data.photos import read_photo
+
+from .conftest import ROOT
 
 
 @pytest.fixture
@@ -150,3 +153,31 @@ def test_colour_profiles_are_applied_and_damaged_ones_ignored(image, tmp_path):
         assert (
             load_images(tmp_path / "a.png").int() - load_images(image)[:, order]
         ).abs().max() < 3
+
+
+@pytest.fixture
+def large_jpeg(tmp_path, pixels):
+    """It is stored on its side, as by a phone."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = Image.fromarray(pixels[0].permute(1, 2, 0).numpy()).resize((1100, 2500))
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "large.jpg", exif=exif)
+    return tmp_path / "large.jpg"
+
+
+def test_a_large_jpeg_is_drafted_and_its_boxes_are_not(large_jpeg):
+    assert read_photo(str(large_jpeg), 256).shape == (625, 275, 3)
+    with Image.open(large_jpeg) as image:
+        whole = load_images(image)
+    assert 0 < (load_images(large_jpeg).float() - whole).abs().mean() < 1
+    assert torch.equal(load_images(f"{large_jpeg}#xywh=0,0,1100,2500"), whole)
+
+
+def test_a_version_1_model_still_decodes_all_of_a_large_jpeg(large_jpeg, model, tmp_path):
+    ReIDModel.load(ROOT / "tests/version1/paper.safetensors").save(tmp_path / "old")
+    model.save(tmp_path / "new")
+    for name in ("old", "new"):
+        loaded = ReIDModel.load(tmp_path / name)
+        with Image.open(large_jpeg) as image:
+            by_path, whole = loaded.embed([large_jpeg]).vectors, loaded.embed([image]).vectors
+        assert torch.equal(by_path, whole) == (name == "old")

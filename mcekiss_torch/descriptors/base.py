@@ -60,11 +60,14 @@ class Descriptor(nn.Module):
             self.fill(views, features)
         return features
 
+    def batch_size(self, device: torch.device) -> int:
+        batch = self.cpu_batch if device.type == "cpu" else self.gpu_batch
+        return max(1, batch * 128 * 48 // (self.size[0] * self.size[1]))
+
     def fill(self, views: Views, out: Tensor) -> None:
         """`describe`, a suitable number of images at a time."""
         pixels = views[self.size]
-        batch = self.cpu_batch if pixels.device.type == "cpu" else self.gpu_batch
-        step = max(1, batch * 128 * 48 // (self.size[0] * self.size[1]))
+        step = self.batch_size(pixels.device)
 
         def describe(start: int) -> None:
             self.describe(pixels[start : start + step].contiguous(), out[start : start + step])
@@ -144,7 +147,9 @@ class Symmetric(Descriptor):
         super().__init__()
         self.base, self.size = base, base.size
         self.name, self.parts = f"{base.name}-sym", base.parts
-        self.cpu_batch, self.gpu_batch = base.cpu_batch, base.gpu_batch
+
+    def batch_size(self, device: torch.device) -> int:
+        return self.base.batch_size(device)
 
     def leaves(self) -> list[Descriptor]:
         return self.base.leaves()

@@ -32,7 +32,7 @@ class Network(Descriptor):
     A module that declares `parts` gives its output alone, with those.
     """
 
-    sides = (8, 2048)
+    sides, cpu_batch = (8, 2048), 64
 
     @default_device(CPU)
     def __init__(
@@ -47,7 +47,7 @@ class Network(Descriptor):
         runner = network if isinstance(network, Runner) else open_network(network, size)
         super().__init__()
         self.runner, self.name = runner, runner.name
-        self.cpu_batch = runner.cpu_batch
+        self.thread_safe = runner.thread_safe
         given, usual = (mean, std), runner.scaling or runner.usual_scaling
         self.mean, self.std = (
             torch.as_tensor(own if own is not None else other).double().expand(3).tolist()
@@ -70,6 +70,10 @@ class Network(Descriptor):
     @property
     def inner_layers(self) -> list[str]:
         return [name for name in self.grids if name != OUTPUT]
+
+    def batch_size(self, device: torch.device) -> int:
+        fixed = self.runner.batch or 1
+        return max(super().batch_size(device) // fixed, 1) * fixed
 
     def describe(self, pixels: Tensor, out: Tensor) -> None:
         out.copy_(self.features(pixels / 255))
@@ -112,7 +116,7 @@ class Network(Descriptor):
 
     def _scaled(self, images: Tensor) -> Tensor:
         mean, std = images.new_tensor([self.mean, self.std])[:, :, None, None]
-        return (images - mean) / std
+        return (images - mean).div_(std)
 
     def _try(self, sizes: Sequence[Sequence[int]], layers: Sequence[str] | None) -> None:
         """Take the first of these sizes at which it runs."""

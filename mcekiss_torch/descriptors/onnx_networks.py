@@ -1,7 +1,6 @@
 """Running an ONNX file with onnxruntime, and reading its inner layers."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -42,8 +41,7 @@ def read_onnx(path: Path) -> bytes:
 class OnnxRunner(Runner):
     """It runs on the CPU, from the bytes alone."""
 
-    # Its threads and torch's are slow to take turns, so it takes many images at once.
-    usual_scaling, cpu_batch = IMAGENET, 384
+    usual_scaling, thread_safe = IMAGENET, True
 
     def __init__(self, name: str, content: bytes) -> None:
         onnx = import_onnx()
@@ -118,15 +116,14 @@ class OnnxRunner(Runner):
         return {name: y.to(images) for name, y in zip((*layers, OUTPUT), outputs, strict=True)}
 
     def _infer(self, x: np.ndarray, layers: Sequence[str]) -> Sequence[Tensor]:
-        """A thread per share of the images is faster than sharing out each small operation."""
+        """On one core: a descriptor runs its batches side by side, which is faster."""
         if self._session is None or self._session[0] != layers:
             self._session = layers, open_session(self.tapped(layers).SerializeToString(), 1)
-        session, threads = self._session[1], torch.get_num_threads()
-        step = self.batch or -(-len(x) // threads)
-        shares = [np.resize(x[i : i + step], (step, *x.shape[1:])) for i in range(0, len(x), step)]
-        with ThreadPoolExecutor(threads) as pool:
-            results = list(pool.map(lambda share: session.run(None, {self.input: share}), shares))
-        return [torch.from_numpy(np.concatenate(y)[: len(x)]) for y in zip(*results, strict=True)]
+        session, step = self._session[1], self.batch or len(x)
+        filled = x[np.arange(len(x) + -len(x) % step) % len(x)] if len(x) % step else x
+        shares = np.split(filled, len(filled) // step)
+        results = zip(*(session.run(None, {self.input: share}) for share in shares), strict=True)
+        return [torch.from_numpy(np.concatenate(y) if y[1:] else y[0])[: len(x)] for y in results]
 
 
 def open_session(content: bytes, threads: int = 0) -> Any:

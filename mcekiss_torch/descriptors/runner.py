@@ -29,8 +29,8 @@ class Runner:
     #: What to assume if it says nothing.
     usual_sizes: Sequence[Size] = ((256, 128), (224, 224), DEFAULT_SIZE)
     usual_scaling: Scaling = UNSCALED
-    #: As `Descriptor.cpu_batch`.
-    cpu_batch = 64
+    #: As in `Descriptor`.
+    thread_safe = False
     #: What a model file must carry to run it again.
     files: Mapping[str, bytes] = {}
 

@@ -144,7 +144,9 @@ class EigenvectorTrainer:
             {"params": [delta], "lr": recipe.VECTOR_LR / delta.shape[1] ** 0.5}
             for delta in self._maps.values()
         ]
-        self._optimizer = torch.optim.Adam(groups, weight_decay=recipe.VECTOR_DECAY, fused=True)
+        self._optimizer = torch.optim.Adam(
+            groups, weight_decay=recipe.VECTOR_DECAY, fused=frame.is_cpu
+        )
 
     def step(self) -> float:
         loss = _step(self._optimizer, self._loss)

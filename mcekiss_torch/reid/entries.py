@@ -21,8 +21,6 @@ from . import storage
 
 #: Vectors lie in blocks of at most so many numbers, and a change copies only its own block.
 BLOCK = 1 << 24
-#: Blocks smaller than this together are joined, so that single adds do not slow a search.
-SMALL_BLOCK = 1 << 20
 
 
 class Entries:
@@ -55,7 +53,7 @@ class Entries:
         digests: np.ndarray,
     ) -> None:
         for block in (x[rows] for x in vectors for rows in row_blocks(len(x), x.shape[1], BLOCK)):
-            if self.blocks and self.blocks[-1].numel() + block.numel() <= SMALL_BLOCK:
+            while self.blocks and _should_join(self.blocks[-1], block):
                 block = torch.cat([self.blocks.pop().to(block.device), block])
             self.blocks.append(block)
         self.place(self.device)
@@ -185,6 +183,11 @@ class Entries:
         self.row_of_path.update((path, row) for row, path in enumerate(paths, start) if path)
         self.paths += paths
         self.ids += ids
+
+
+def _should_join(earlier: Tensor, later: Tensor) -> bool:
+    """Many small blocks would slow a search. Joining only like sizes copies a row a few times."""
+    return len(earlier) < 2 * len(later) and earlier.numel() + later.numel() <= BLOCK
 
 
 def same_file(a: str, b: str) -> bool:
