@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from nbclient import NotebookClient
 
+import mcekiss_torch
 from examples import track
 from mcekiss_torch import demo_data
 from mcekiss_torch.cli import main
@@ -71,6 +72,11 @@ def test_code_in_the_docs(page, tmp_path, monkeypatch):
         exec(block, scope)
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^\| `(\w+)", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.M)
+    assert sorted(listed) == mcekiss_torch.__all__
 
 
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
