@@ -32,10 +32,11 @@ class Split:
 
     def counts(self, data: ReIDData) -> dict[str, int]:
         test = np.union1d(self.query, self.gallery)
+        named = test[data.people[test]]
         return {
             "train_identities": len(np.unique(data.ids[self.train])),
             "train_images": len(self.train),
-            "test_identities": len(np.unique(data.ids[test[data.people[test]]])),
+            "test_identities": len(np.unique(data.ids[named])),
             "query_images": len(self.query),
             "gallery_images": len(self.gallery),
         }

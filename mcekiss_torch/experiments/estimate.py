@@ -70,7 +70,9 @@ def _left_out(data: ReIDData, split: Split) -> tuple[float, int]:
     how many identities have one, and so gave no query.
     """
     first = np.unique(data.units(), return_index=True)[1]
-    names, counts = np.unique(data.ids[first[data.people[first]]], return_counts=True)
+    named = first[data.people[first]]
+    ids = data.ids[named]
+    names, counts = np.unique(ids, return_counts=True)
     own = counts[np.searchsorted(names, data.ids[split.query])]
     return float(np.where(own > 2, own / (own - 1), 1).mean()), int((counts == 1).sum())
 

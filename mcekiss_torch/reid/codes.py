@@ -35,7 +35,7 @@ def block_products(block: Tensor, queries: Tensor) -> Tensor:
     (step, last), queries = _tail(block), queries.to(block.device, torch.float32)
     body = queries[:, :-1].contiguous()
     codes = block[:, :-TAIL_BYTES]
-    tiles = [codes[rows] for rows in row_blocks(*codes.shape, TILE)]
+    tiles = [codes[rows] for rows in row_blocks(len(codes), codes.shape[1], TILE)]
     buffer = body.new_empty(tiles[0].shape)
     sums = [inner(buffer[: len(tile)].copy_(tile), body) for tile in tiles]
     return torch.cat(sums).mul_(step).addcmul_(last, queries[:, -1])

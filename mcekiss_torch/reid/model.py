@@ -71,9 +71,8 @@ class ReIDModel:
         metric = MCEKISS(parts=data.parts if descriptor is None else descriptor.parts, **options)
         source = Source(data, descriptor, rows, pick_device(device))
         source.fit([metric], rows, false_accept_rate, unlabelled)
-        return cls(
-            descriptor, metric, data.ids[rows[data.people[rows]]].tolist(), source.digests[rows]
-        )
+        named = rows[data.people[rows]]
+        return cls(descriptor, metric, data.ids[named].tolist(), source.digests[rows])
 
     @property
     def device(self) -> torch.device:
