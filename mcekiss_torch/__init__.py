@@ -20,7 +20,8 @@ _HOMES = {
     "descriptors": ["Network", "make_descriptor"],
     "evaluation": ["Scores", "evaluate", "evaluate_features", "pair_threshold", "rerank"],
     "experiments": ["compare", "score", "train"],
-    "metric": ["MCEKISS", "MCELoss"],
+    "fitting": ["MCEKISS"],
+    "metric": ["MCELoss"],
     "reid": ["Gallery", "ReIDModel", "extract"],
     "report": ["save_results"],
 }
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     from .experiments.runs import compare as compare
     from .experiments.runs import score as score
     from .experiments.runs import train as train
-    from .metric import MCEKISS as MCEKISS
+    from .fitting import MCEKISS as MCEKISS
     from .metric import MCELoss as MCELoss
     from .reid.extraction import extract as extract
     from .reid.gallery import Gallery as Gallery

@@ -9,9 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss, ReIDData, compare, evaluate_features
+from mcekiss_torch.core.pairs import PairLabels
 from mcekiss_torch.fitting import steps
 from mcekiss_torch.fitting.folds import Fold
-from mcekiss_torch.metric import PairLabels, Spectra
+from mcekiss_torch.metric import Spectra
 
 from .conftest import people
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss, evaluate_features
+from mcekiss_torch.core.pairs import PairLabels
 from mcekiss_torch.metric.loss import mce_terms
-from mcekiss_torch.metric.pairs import PairLabels
 
 from .conftest import people
 

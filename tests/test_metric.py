@@ -16,9 +16,10 @@ from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, MCELoss
 from mcekiss_torch.core.names import FORMS, METHODS
+from mcekiss_torch.core.pairs import PairLabels
 from mcekiss_torch.data.rows import tensor_rows
 from mcekiss_torch.fitting.task import Task
-from mcekiss_torch.metric import PairLabels, Reduction, Settings, Spectra
+from mcekiss_torch.metric import Reduction, Settings, Spectra
 
 from .conftest import people
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from mcekiss_torch import MCEKISS, Gallery, MCELoss, ReIDModel, load_data, make_descriptor
 from mcekiss_torch.descriptors.version1 import TimmDescriptor
-from mcekiss_torch.version1 import Thresholds
+from mcekiss_torch.metric.version1 import Thresholds
 
 from .version1.make import BACKBONE, DESCRIPTORS, HERE, STRIDE, own_module
 

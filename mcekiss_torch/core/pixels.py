@@ -11,6 +11,13 @@ Size = tuple[int, int]
 DEFAULT_SIZE: Size = (128, 48)
 #: The same images at several sizes, each resized from the original: uint8 (B, 3, *size).
 Views = dict[Size, Tensor]
+#: A large JPEG keeps so many times the longest side that is wanted, and the resizing does the rest.
+DRAFT_MARGIN = 2
+
+
+def draft_side(sizes: Sequence[Size]) -> int:
+    """The least that a JPEG's sides are decoded at, for views of these sizes."""
+    return DRAFT_MARGIN * max(map(max, sizes))
 
 
 def channels_first(images: Tensor | np.ndarray) -> Tensor:

@@ -14,11 +14,15 @@ import torch
 
 
 def each[Item, Result](
-    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    device: torch.device,
+    threaded: bool = True,
 ) -> list[Result]:
     """`work` on every item, in the caller's autograd mode. A GPU takes them one after the other."""
     items, threads = list(items), torch.get_num_threads()
-    if device.type != "cpu" or min(len(items), threads) < 2 or torch.compiler.is_compiling():
+    threaded = threaded and device.type == "cpu" and not torch.compiler.is_compiling()
+    if not threaded or min(len(items), threads) < 2:
         return [work(item) for item in items]
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 

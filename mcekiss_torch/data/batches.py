@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..core.devices import CPU, default_device
 from ..core.labels import JUNK, as_text, is_junk
+from ..core.pairs import turns
 from ..core.processes import fail_together
-from ..metric.pairs import turns
 from .rows import Rows, checked_batch, join_shards, working_type
 
 _CHANGED = (

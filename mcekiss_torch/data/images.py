@@ -14,14 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from ..core.devices import CPU
-from ..core.pixels import DEFAULT_SIZE, Size, Views, channels_first, to_pixels, to_views
+from ..core.pixels import DEFAULT_SIZE, Size, Views, channels_first, draft_side, to_pixels, to_views
 from .boxes import box_of, cut, file_of
 from .photos import read_photo, to_rgb
 
 #: A path, a PIL image, or a tensor or array (3, H, W) or (H, W, 3), uint8 or float in [0, 1].
 ImageLike = str | os.PathLike[str] | Image.Image | Tensor | np.ndarray
-#: A large JPEG keeps so many times the longest side that is wanted, and the resizing does the rest.
-DRAFT_MARGIN = 2
 
 
 def as_batch(images: Any) -> Sequence[ImageLike]:
@@ -39,7 +37,7 @@ def load_images(images: Any, size: Size = DEFAULT_SIZE) -> Tensor:
     items = as_batch(images)
     pixels = torch.empty((len(items), 3, *size), dtype=torch.uint8, device=CPU)
     start = 0
-    for views in stream_images(items, [size]):
+    for views in stream_images(items, [size], draft_side([size])):
         pixels[start : start + len(views[size])] = views[size]
         start += len(views[size])
     return pixels
@@ -55,11 +53,11 @@ def crops(frame: ImageLike, boxes: Any) -> list[Tensor]:
 
 
 def stream_images(
-    images: Sequence[ImageLike], sizes: Sequence[Size], drafts: bool = True, batch: int = 256
+    images: Sequence[ImageLike], sizes: Sequence[Size], least_side: int | None, batch: int = 256
 ) -> Iterator[Views]:
     """Yield batches at each size, while threads decode the next ones.
 
-    With `drafts`, a JPEG that is far larger than all the sizes is decoded only in part.
+    With `least_side`, a JPEG that is far larger than that is decoded only in part.
     After the first unreadable image nothing more is yielded, and the rest are only checked.
     """
     if isinstance(images, Tensor | np.ndarray):
@@ -67,7 +65,6 @@ def stream_images(
             yield to_views(images[start : start + batch], sizes)
         return
     problems: list[str] = []
-    least_side = DRAFT_MARGIN * max(map(max, sizes)) if drafts else None
     for pieces in _decoded(images, sizes, least_side, batch):
         problems += [problem for _, found in pieces for problem in found]
         if not problems:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ..core.devices import CPU, default_device
 from ..core.embedding import row_blocks
 from ..core.labels import JUNK, Labels, as_text, check_length, encode
+from ..core.pairs import PairLabels
 from ..core.processes import assemble, fail_together, gather_objects, on_first, place
 from ..core.tensors import Matrix, as_matrix, check_finite
-from ..metric.pairs import PairLabels
 
 #: Given row numbers, yields batches of this process's share: places in that list, and features.
 Reader = Callable[[Tensor], Iterator[tuple[Tensor, Tensor]]]

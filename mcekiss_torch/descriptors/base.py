@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.parts import Part, consecutive
-from ..core.pixels import DEFAULT_SIZE, Size, Views, to_views
+from ..core.pixels import DEFAULT_SIZE, Size, Views, draft_side, to_views
 from ..core.precision import full_precision
 from ..core.threads import each
 
@@ -37,6 +37,11 @@ class Descriptor(nn.Module):
     def sizes(self) -> list[Size]:
         """Every size at which it sees an image. The first is `size`."""
         return list(dict.fromkeys([self.size, *(leaf.size for leaf in self.leaves())]))
+
+    @property
+    def least_side(self) -> int | None:
+        """For decoding large JPEG files at a fraction of their size."""
+        return draft_side(self.sizes) if self.drafts else None
 
     @property
     def width(self) -> int:
@@ -72,12 +77,8 @@ class Descriptor(nn.Module):
         def describe(start: int) -> None:
             self.describe(pixels[start : start + step].contiguous(), out[start : start + step])
 
-        starts = range(0, len(pixels), step)
-        if all(leaf.thread_safe for leaf in self.leaves()):
-            each(describe, starts, pixels.device)
-        else:
-            for start in starts:
-                describe(start)
+        safe = all(leaf.thread_safe for leaf in self.leaves())
+        each(describe, range(0, len(pixels), step), pixels.device, threaded=safe)
 
     def extra_repr(self) -> str:
         return f"{self.name}, size={self.size}, width={self.width}, parts={len(self.parts)}"

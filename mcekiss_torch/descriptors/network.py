@@ -108,7 +108,7 @@ class Network(Descriptor):
 
     def _run(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
         images, batch = self._scaled(images), self.runner.batch
-        if batch is None or isinstance(self.runner, OnnxRunner):
+        if batch is None or torch.compiler.is_exporting() or len(images) == batch:
             return self.runner.run(images, layers)
         filled = images[torch.arange(len(images) + -len(images) % batch) % len(images)]
         shares = [self.runner.run(share, layers) for share in filled.split(batch)]

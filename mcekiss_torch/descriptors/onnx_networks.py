@@ -76,7 +76,7 @@ class OnnxRunner(Runner):
             values = np.abs(onnx.numpy_helper.to_array(given[0]))
             largest = 1 / values.min() if first.op_type == "Mul" else values.max()
             self.scaling = BYTES if largest > LARGEST_UNIT_CONSTANT else UNSCALED
-        self._session: tuple[Sequence[str], Any] | None = None
+        self._sessions: dict[tuple[int, tuple[str, ...]], Any] = {}
         self._shapes: list[Sequence[int]] = []
 
     @property
@@ -85,7 +85,7 @@ class OnnxRunner(Runner):
         return str(id(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None}
+        return {**vars(self), "_sessions": {}}
 
     def trunk(self, images: Tensor) -> list[str]:
         return [name for name in self._trunk if name != self._output]
@@ -116,20 +116,21 @@ class OnnxRunner(Runner):
         return {name: y.to(images) for name, y in zip((*layers, OUTPUT), outputs, strict=True)}
 
     def _infer(self, x: np.ndarray, layers: Sequence[str]) -> Sequence[Tensor]:
-        """On one core: a descriptor runs its batches side by side, which is faster."""
-        if self._session is None or self._session[0] != layers:
-            self._session = layers, open_session(self.tapped(layers).SerializeToString(), 1)
-        session, step = self._session[1], self.batch or len(x)
-        filled = x[np.arange(len(x) + -len(x) % step) % len(x)] if len(x) % step else x
-        shares = np.split(filled, len(filled) // step)
-        results = zip(*(session.run(None, {self.input: share}) for share in shares), strict=True)
-        return [torch.from_numpy(np.concatenate(y) if y[1:] else y[0])[: len(x)] for y in results]
+        """On the calling thread's share of the cores: one, if batches run side by side."""
+        key = torch.get_num_threads(), tuple(layers)
+        if (session := self._sessions.get(key)) is None:
+            session = open_session(self.tapped(layers).SerializeToString(), key[0])
+            alike = {own: kept for own, kept in self._sessions.items() if own[1] == key[1]}
+            self._sessions = {**alike, key: session}
+        return [torch.from_numpy(y) for y in session.run(None, {self.input: x})]
 
 
 def open_session(content: bytes, threads: int = 0) -> Any:
     runtime = import_onnx("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
+    # Idle threads would otherwise keep the cores from torch.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     return runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 

@@ -39,9 +39,8 @@ def products(gallery: Tensor, query: Tensor) -> Tensor:
     """Every gallery vector's inner product with every query vector: (G, Q)."""
     if len(query) == 1 and gallery.device.type == "cpu":
         # NumPy's runs at the memory's speed; for narrow vectors, torch's at half of it.
-        return torch.from_numpy(np.vecdot(gallery.detach().numpy(), query.detach().numpy()))[
-            :, None
-        ]
+        sums = np.vecdot(gallery.detach().numpy(), query.detach().numpy())
+        return torch.from_numpy(sums[:, None])
     return inner(gallery, query)
 
 

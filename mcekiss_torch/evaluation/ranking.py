@@ -1,6 +1,5 @@
 """CMC, mAP and mINP, from the ranks of the true matches alone."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,7 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.embedding import row_blocks
 from ..core.labels import JUNK, Labels, check_length, encode, name_some
+from ..core.threads import each
+
+#: So many distances stay in a CPU's cache.
+SORTED_AT_ONCE = 1 << 19
 
 
 class Ranks(NamedTuple):
@@ -123,9 +127,6 @@ def count_at_most(values: Tensor, limits: Tensor, keep: Tensor | None) -> tuple[
         counts = torch.searchsorted(torch.from_numpy(ordered), limits[rows], right=True)
         return counts, torch.from_numpy(invalid)
 
-    step = max(1, (1 << 19) // values.shape[1])
-    if len(values) <= step:
-        return count(slice(None))
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        pieces = list(pool.map(count, [slice(i, i + step) for i in range(0, len(values), step)]))
-    return torch.cat([piece[0] for piece in pieces]), torch.cat([piece[1] for piece in pieces])
+    blocks = row_blocks(len(values), values.shape[1], SORTED_AT_ONCE)
+    counts, invalid = zip(*each(count, blocks, values.device), strict=True)
+    return torch.cat(counts), torch.cat(invalid)

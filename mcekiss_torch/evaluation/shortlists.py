@@ -103,9 +103,8 @@ def _simulated_lead(size: int, rate: float) -> float:
 def _slope(values: Tensor, scores: Tensor) -> Tensor:
     """Of each row's least-squares line through the entries that have a score; else zero."""
     centred = scores - scores.nanmean(1, keepdim=True)
-    return (centred * (values - values[:, :1])).nansum(1) / centred.square().nansum(1).clamp_min(
-        1e-30
-    )
+    covariance = (centred * (values - values[:, :1])).nansum(1)
+    return covariance / centred.square().nansum(1).clamp_min(1e-30)
 
 
 def _normal_scores(size: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from ..data.dataset import ReIDData
 from ..data.splits import Split
 from ..evaluation.verdicts import Uncalibrated
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 
 #: A 95% interval is this many standard errors to each side.
 ERRORS = 1.96
@@ -15,7 +15,11 @@ MISSES = ("wrong_name_rate", "unsure_rate", "mistaken_new_rate")
 
 
 def describe(
-    rates: Mapping[str, float] | None, metric: MCEKISS, data: ReIDData, split: Split, refitted: bool
+    rates: Mapping[str, float] | None,
+    metric: Mahalanobis,
+    data: ReIDData,
+    split: Split,
+    refitted: bool,
 ) -> list[str]:
     """From a trial's `open_set`, for the metric that is saved, which may be `refitted` on all."""
     if metric.calibration is None:

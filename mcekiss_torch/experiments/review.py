@@ -7,7 +7,7 @@ from ..core.embedding import Embedding
 from ..core.labels import encode
 from ..data.images import load_images
 from ..evaluation.doubts import Doubt, Doubts
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from ..reid.source import Source
 from .results import Review, Strip
 from .trial import embed_rows
@@ -19,7 +19,7 @@ SHOWN = 2
 
 
 def doubt_tested(
-    source: Source, metric: MCEKISS, z: Embedding, tested: np.ndarray, trained: np.ndarray
+    source: Source, metric: Mahalanobis, z: Embedding, tested: np.ndarray, trained: np.ndarray
 ) -> Doubts:
     """Check the test rows, which `z` holds, against each other and the training rows."""
     if len(np.union1d(tested, trained)) > MOST_ROWS:

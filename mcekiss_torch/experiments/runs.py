@@ -28,9 +28,9 @@ from ..descriptors.saved import networks_of
 from ..evaluation.doubts import Doubts
 from ..evaluation.scores import AveragePrecision
 from ..evaluation.verdicts import check_rate
+from ..fitting import MCEKISS
 from ..fitting.baselines import PLAIN_FORMS, plain_metric
-from ..metric import MCEKISS
-from ..metric.settings import Settings
+from ..metric import Mahalanobis, Settings
 from ..reid.model import ReIDModel
 from ..reid.source import Source
 from . import review
@@ -244,7 +244,7 @@ class _Run:
             trial = run_trial(self.source, split, metric, z, self.plan.rerank, self.plan.ap)
             self.results.methods.setdefault(method, []).append(trial)
 
-    def _unfitted(self, split: Split) -> Sequence[MCEKISS]:
+    def _unfitted(self, split: Split) -> Sequence[Mahalanobis]:
         """The plain distances. They take only an origin and a scale from rows, which rank alike."""
         row, device = self.source.features(split.gallery[:1]), self.source.device
         return [

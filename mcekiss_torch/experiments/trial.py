@@ -18,7 +18,7 @@ from ..evaluation.ranking import Matches
 from ..evaluation.reranking import Reranker
 from ..evaluation.scores import AveragePrecision, score_blocks
 from ..evaluation.verdicts import Calibration
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from ..reid.searching import judge_of
 from ..reid.source import Source
 from .results import Strip, Trial
@@ -29,7 +29,7 @@ BLOCK = 1 << 22
 
 
 @torch.no_grad()
-def embed_rows(source: Source, rows: np.ndarray, metrics: Sequence[MCEKISS]) -> list[Embedding]:
+def embed_rows(source: Source, rows: np.ndarray, metrics: Sequence[Mahalanobis]) -> list[Embedding]:
     """The rows under every metric, from one pass over their images."""
     frozen = [metric.freeze() for metric in metrics]
     blanks = [metric.embed(torch.empty(0, metric.width)) for metric in frozen]
@@ -41,7 +41,12 @@ def embed_rows(source: Source, rows: np.ndarray, metrics: Sequence[MCEKISS]) -> 
 
 @torch.no_grad()
 def run_trial(
-    source: Source, split: Split, metric: MCEKISS, z: Embedding, rerank: bool, ap: AveragePrecision
+    source: Source,
+    split: Split,
+    metric: Mahalanobis,
+    z: Embedding,
+    rerank: bool,
+    ap: AveragePrecision,
 ) -> Trial:
     """`z` holds the split's queries and then its gallery."""
     data, count, size = source.data, len(split.query), len(split.gallery)
@@ -85,7 +90,7 @@ def run_trial(
     return Trial(scores, metric.report, outcomes, open_set, strips)
 
 
-def held_out_strangers(metric: MCEKISS) -> dict[str, float]:
+def held_out_strangers(metric: Mahalanobis) -> dict[str, float]:
     """A closed set has no strangers, but the fit's own folds had."""
     found = metric.calibration
     if not isinstance(found, Calibration):

@@ -1,1 +1,5 @@
-"""From labelled rows to a fitted `MCEKISS`. Start at `methods`, then read `default`."""
+"""From labelled rows to a fitted metric. Read `estimator`, `methods` and `default`."""
+
+from .estimator import MCEKISS
+
+__all__ = ["MCEKISS"]

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..core.pairs import PairLabels
 from ..core.parts import Part, Span, outer_blocks, plain_blocks
 from ..data.rows import tensor_rows
-from ..metric import MCEKISS, FitReport, PairLabels, Reduction, Settings, Spectra
+from ..metric import FitReport, Mahalanobis, Reduction, Settings, Spectra
 from ..metric.paper import Batch, algorithm_one, on_shared_axes
 from ..metric.spectra import diagonalize
 from ..metric.statistics import second_moment
@@ -25,7 +26,7 @@ PAPER_METHODS = ("kiss", "mce-paper")
 PLAIN_FORMS = {"cosine": "cosine", "euclidean": "psd"}
 
 
-def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
+def fit_baseline(task: Task, parts: Sequence[Part] | None) -> Mahalanobis:
     settings, method = task.settings, task.settings.method
     if method in PAPER_METHODS:
         return _fit_paper(task)
@@ -37,7 +38,7 @@ def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
         survey = survey.reduced([reduction])  # This frees the raw rows before the long pass.
         survey = task.survey(survey, [reduction], balanced=False)
 
-    def learn(out: Out) -> MCEKISS:
+    def learn(out: Out) -> Mahalanobis:
         if method == "xqda":
             return _xqda(survey, out, settings.form, len(blocks or [0]))
         form = "cosine" if reduction and method == "cosine" else settings.form
@@ -45,7 +46,7 @@ def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
             method, survey.features, survey.device, form, None if reduction else parts
         )
 
-    def solve() -> MCEKISS:
+    def solve() -> Mahalanobis:
         metrics = (narrow(learn(out), survey, out, settings.dims) for out in [None, *survey.outs()])
         metric = next(metrics)
         metric.report = FitReport(method, metric.form, ranks=[metric.width or 0])
@@ -56,7 +57,7 @@ def fit_baseline(task: Task, parts: Sequence[Part] | None) -> MCEKISS:
     return metric
 
 
-def _fit_paper(task: Task) -> MCEKISS:
+def _fit_paper(task: Task) -> Mahalanobis:
     """Each fold has a PCA of its own: with no floor, rows that had shaped it would lie far out.
 
     It is narrower in step with the fold's pairs, so that its Σ₁ is no nearer to singular.
@@ -65,13 +66,13 @@ def _fit_paper(task: Task) -> MCEKISS:
     reduction = task.rows.once(lambda: _pca(sample.features, rank, sample.device, None))
     survey = task.survey(sample.reduced([reduction]), [reduction], balanced=False, across=False)
 
-    def without(out: Out) -> MCEKISS:
+    def without(out: Out) -> Mahalanobis:
         x, labels = sample.features[rows := sample.training_rows(out)], sample.labels[rows]
         own = tensor_rows(x, (labels.ids, labels.cameras, labels.groups), task.rows.like)
         share = _differences(labels) / _differences(sample.labels)
         return _fit_paper(Task(own, replace(settings, pca=max(round(share * rank), 1)), None, None))
 
-    def solve() -> MCEKISS:
+    def solve() -> Mahalanobis:
         metric = narrow(_from_pairs(survey, settings), survey, None, settings.dims)
         metric.reductions[0], metric.width = reduction, sample.features.shape[1]
         return rehearse(metric, task.rate, sample, map(without, sample.outs()))
@@ -86,13 +87,13 @@ def _differences(labels: PairLabels) -> int:
 
 def plain_metric(
     name: str, sample: Tensor, device: torch.device, form: str, parts: Sequence[Part] | None
-) -> MCEKISS:
+) -> Mahalanobis:
     form = PLAIN_FORMS[name] if form == "auto" else form
     # Far from the origin, q² + g² − 2qg would lose the distance to rounding.
     reduction = fit_normalization(sample, plain_blocks(parts, sample.shape[1]), device)
     if "cosine" in (name, form):
         reduction = Reduction(reduction.blocks, form != "cosine", scale=reduction.scale)
-    metric = MCEKISS.of([Spectra.isotropic(sample[:0].to(device), reduction.width, 0)], form)
+    metric = Mahalanobis.of([Spectra.isotropic(sample[:0].to(device), reduction.width, 0)], form)
     metric.reductions[0], metric.width = reduction, sample.shape[1]
     return metric
 
@@ -107,7 +108,7 @@ def _pca(x: Tensor, rank: int, device: torch.device, blocks: Sequence[Span] | No
 
 def paper_metric(
     covariances: Tensor, batches: Iterable[Batch], settings: Settings, dtype: torch.dtype
-) -> MCEKISS:
+) -> Mahalanobis:
     k = None if settings.method == "kiss" else settings.rank or recipe.PAPER_RANK
     xi, lr = settings.xi or recipe.PAPER_XI, settings.lr or recipe.PAPER_LR
     metric, losses = algorithm_one(covariances, k, batches if k else (), xi, lr, dtype)
@@ -117,7 +118,7 @@ def paper_metric(
     ):
         raise ValueError("the paper's gradient steps diverged: lower lr or xi")
     if settings.form not in ("auto", "indefinite"):
-        metric = MCEKISS.of([on_shared_axes(spectra)], settings.form)
+        metric = Mahalanobis.of([on_shared_axes(spectra)], settings.form)
     (width, kept), steps = spectra.eigenvectors.shape[1:], len(losses)
     notes = [f"Algorithm 1 with k = {kept} and {steps} steps."] * bool(k)
     metric.report = FitReport("", metric.form, ranks=[width], losses=losses, notes=notes)
@@ -125,7 +126,7 @@ def paper_metric(
     return metric
 
 
-def _from_pairs(survey: Survey, settings: Settings) -> MCEKISS:
+def _from_pairs(survey: Survey, settings: Settings) -> Mahalanobis:
     x, labels = survey.features.to(survey.device), replace(survey.labels, across=False)
     covariances = survey.covariances(0)
     if settings.negatives is not None and settings.negatives != "all":
@@ -150,13 +151,13 @@ def _random_negatives(x: Tensor, labels: PairLabels, count: int, seed: int) -> T
     return total / count
 
 
-def _xqda(survey: Survey, out: Out, form: str, blocks: int) -> MCEKISS:
+def _xqda(survey: Survey, out: Out, form: str, blocks: int) -> Mahalanobis:
     """The generalised eigenvectors of (Σ₀, Σ₁ + λI) with eigenvalue e > 1, weighted by 1 − 1/e."""
     x = survey.features
     # λ is the published one for blocks of unit length, and follows the scale of any others.
     ridge = recipe.XQDA_RIDGE * float(x.square().sum(1).mean()) / blocks
     values, vectors = diagonalize(survey.covariances(0, out), x.dtype)
     values = torch.stack([values[0] + ridge, values[1].clamp_min(recipe.XQDA_LEAST * ridge)])
-    metric = finish(MCEKISS.of([Spectra(vectors, values.log(), joint_axes=x.shape[1])], "psd"))
+    metric = finish(Mahalanobis.of([Spectra(vectors, values.log(), joint_axes=x.shape[1])], "psd"))
     metric.form = "psd" if form == "auto" else form
     return metric

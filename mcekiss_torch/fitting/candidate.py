@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from ..core.progress import track
-from ..metric import MCEKISS, FitReport, Reduction
+from ..metric import FitReport, Mahalanobis, Reduction
 from . import recipe, steps
 from .closed_form import ClosedForms, Shape, finish
 from .folds import Out, Survey
@@ -26,7 +26,7 @@ _TIE_NOTE = (
 class Candidate:
     """`metrics` are the first folds', and `marks` say how well they search there."""
 
-    metrics: list[MCEKISS]
+    metrics: list[Mahalanobis]
     marks: Marks
 
     def __init__(self, task: Task, survey: Survey, reductions: Sequence[Reduction]) -> None:
@@ -47,7 +47,7 @@ class Candidate:
             unit_length=max(r.width for r in reductions) >= recipe.WIDE_BLOCK,
         )
 
-    def metric(self, out: Out = None) -> MCEKISS:
+    def metric(self, out: Out = None) -> Mahalanobis:
         """Fitted without this lot, with the smoothing and the eigenvalues' steps so far."""
         return self._corrected(self.closed.metric(self.shape, out, self.form), self.correction)
 
@@ -133,13 +133,13 @@ class Candidate:
         uneven = max(self.survey.unevenness(*part) for part in parts) > recipe.UNEVEN
         return uneven and (self.tied or improves(alone, plain.alone, errors=0))
 
-    def final(self) -> MCEKISS:
+    def final(self) -> Mahalanobis:
         """Apply the choices to all the training rows."""
         metric, report = self.metric(), self.report
         if dims := self.settings.dims:
-            for each, fold in zip(self.metrics, self.folds, strict=False):
-                each.form = self.form
-                narrow(each, self.survey, fold.out, dims)
+            for own, fold in zip(self.metrics, self.folds, strict=False):
+                own.form = self.form
+                narrow(own, self.survey, fold.out, dims)
             self.marks = self._marks(self.metrics)  # Narrow vectors need other offsets.
         self.folds.clear()  # They have served, and the steps need the room.
         if count := report.eigenvector_steps:
@@ -152,28 +152,28 @@ class Candidate:
         outs = self.survey.outs()[len(self.metrics) :]
         others = [narrow(self.metric(out), self.survey, out, dims) for out in outs]
         cohorts = [make_cohort(self.survey, None, self.closed.reductions), *self.cohorts]
-        for each, cohort in zip([metric, *self.metrics, *others], cohorts, strict=True):
-            each.form, each.cohort, cohort.weights = self.form, cohort, self.marks.offset_weights
+        for own, cohort in zip([metric, *self.metrics, *others], cohorts, strict=True):
+            own.form, own.cohort, cohort.weights = self.form, cohort, self.marks.offset_weights
         metric.report = replace(report, form=self.form, **vars(self.shape))
         narrow(finish(metric), self.survey, None, dims)
         return rehearse(metric, self.task.rate, self.survey, self.metrics + others)
 
-    def _corrected(self, metric: MCEKISS, correction: Tensor | None) -> MCEKISS:
+    def _corrected(self, metric: Mahalanobis, correction: Tensor | None) -> Mahalanobis:
         if correction is None:
             return metric
         values = steps.corrected(metric, self.closed.floors(self.shape), correction)
         return steps.with_values(metric, values)
 
-    def _marks(self, metrics: Iterable[MCEKISS]) -> Marks:
+    def _marks(self, metrics: Iterable[Mahalanobis]) -> Marks:
         """On as many folds as there are metrics."""
         searches = list(map(Search.of, self.folds, metrics, self.cohorts, strict=False))
         return Marks.of(searches, offset_weights(searches, self.cohorts[0].weights))
 
-    def _trainer(self, metric: MCEKISS, out: Out) -> steps.EigenvectorTrainer:
+    def _trainer(self, metric: Mahalanobis, out: Out) -> steps.EigenvectorTrainer:
         floors = self.closed.floors(self.shape)
         return steps.EigenvectorTrainer(metric, floors, self.survey, out, self.settings.seed)
 
-    def _keeps(self, what: str, count: int, metrics: list[MCEKISS], marks: Marks) -> bool:
+    def _keeps(self, what: str, count: int, metrics: list[Mahalanobis], marks: Marks) -> bool:
         before = self.marks.overall[: len(marks.overall)]
         helped = improves(marks.overall, before, recipe.SOME_EVIDENCE * (what != "spectra"))
         self.report.notes.append(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..core.threads import each
-from ..metric import MCEKISS, Reduction, Spectra
+from ..metric import Mahalanobis, Reduction, Spectra
 from ..metric.spectra import diagonalize
 from . import recipe
 from .folds import Out
@@ -50,7 +50,7 @@ class ClosedForms:
         """β for each part."""
         return [shape.floor * unit for unit in self._units]
 
-    def metric(self, shape: Shape, out: Out, form: str) -> MCEKISS:
+    def metric(self, shape: Shape, out: Out, form: str) -> Mahalanobis:
         parts = zip(self._diagonal(out), self.floors(shape), self.reductions, strict=True)
         spectra = [
             Spectra(
@@ -66,7 +66,7 @@ class ClosedForms:
         ]
         for part in spectra:
             part.orthonormalize = False
-        return MCEKISS.of(spectra, form).requires_grad_(False)
+        return Mahalanobis.of(spectra, form).requires_grad_(False)
 
     def _diagonal(self, out: Out) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Per part: eigenvalues, eigenvectors, and the mean eigenvalue outside the components."""
@@ -83,7 +83,7 @@ class ClosedForms:
         return self._known[out]
 
 
-def finish(metric: MCEKISS) -> MCEKISS:
+def finish(metric: Mahalanobis) -> Mahalanobis:
     """Make a candidate fit to be saved and trained: compact, and valid under any optimiser."""
     for spectra in metric.spectra:
         spectra.eigenvectors.data = compact(spectra.eigenvectors.detach().clone())

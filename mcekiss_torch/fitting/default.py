@@ -10,7 +10,7 @@ import torch
 from ..core.parts import Part
 from ..core.processes import on_first
 from ..core.tensors import cat
-from ..metric import MCEKISS, FitReport, Spectra
+from ..metric import FitReport, Mahalanobis, Spectra
 from . import recipe
 from .baselines import PLAIN_FORMS, plain_metric
 from .candidate import Candidate
@@ -23,7 +23,7 @@ from .rehearsal import rehearse
 from .task import Task
 
 
-def fit_default(task: Task, parts: Sequence[Part]) -> MCEKISS:
+def fit_default(task: Task, parts: Sequence[Part]) -> Mahalanobis:
     survey, form, once = task.sample(), task.settings.form, task.rows.once
     plain = {
         name: plain_metric(name, survey.features, survey.device, form, parts)
@@ -34,7 +34,7 @@ def fit_default(task: Task, parts: Sequence[Part]) -> MCEKISS:
     survey = survey.reduced(reductions)  # This frees the raw rows before the long pass.
     survey = task.survey(survey, reductions, balanced=True)
 
-    def learn() -> MCEKISS:
+    def learn() -> Mahalanobis:
         """Each stage keeps its result only if held-out identities gain by it."""
         candidate = Candidate(task, survey, reductions)
         candidate.report.held_out |= held_out
@@ -56,7 +56,9 @@ def fit_default(task: Task, parts: Sequence[Part]) -> MCEKISS:
     return metric
 
 
-def _judge_plain(plain: dict[str, MCEKISS], sample: Survey) -> tuple[str, Marks, dict[str, float]]:
+def _judge_plain(
+    plain: dict[str, Mahalanobis], sample: Survey
+) -> tuple[str, Marks, dict[str, float]]:
     """The better plain distance, its marks, and each one's mAP among held-out identities."""
     found: dict[str, list[Marks]] = {name: [] for name in plain}
     pooled = sample.validation or sample.pooled(recipe.POOLED_ROWS)
@@ -80,7 +82,7 @@ def _judge_plain(plain: dict[str, MCEKISS], sample: Survey) -> tuple[str, Marks,
     return rival, total[rival], {name: float(own.alone.mean()) for name, own in total.items()}
 
 
-def _as_winner(plain: MCEKISS, name: str, candidate: Candidate) -> MCEKISS:
+def _as_winner(plain: Mahalanobis, name: str, candidate: Candidate) -> Mahalanobis:
     """The plain distance with a report, and with parameters that can be trained further."""
     held_out, width = candidate.report.held_out, plain.reductions[0].width
     note = (
@@ -89,7 +91,7 @@ def _as_winner(plain: MCEKISS, name: str, candidate: Candidate) -> MCEKISS:
     )
     logging.getLogger("mcekiss_torch").warning(note)
     rank = width if width <= recipe.MOST_RANK else recipe.PLAIN_RANK
-    metric = MCEKISS.of([Spectra.isotropic(next(plain.parameters()), width, rank)], plain.form)
+    metric = Mahalanobis.of([Spectra.isotropic(next(plain.parameters()), width, rank)], plain.form)
     metric.reductions, metric.width = plain.reductions, plain.width
     metric.report = FitReport("", plain.form, ranks=[width], held_out=held_out, notes=[note])
     setattr(metric.report, f"{name}_won", True)

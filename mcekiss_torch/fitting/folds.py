@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..core.embedding import row_blocks
+from ..core.pairs import PairLabels, sample_rows
 from ..core.tensors import join
 from ..evaluation.ranking import Matches
-from ..metric import PairLabels, Reduction
-from ..metric.pairs import sample_rows
+from ..metric import Reduction
 from ..metric.statistics import Statistics
 from . import recipe
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from . import recipe
 from .folds import Fold
 from .offsets import Search
@@ -35,7 +35,7 @@ class Marks(NamedTuple):
         return float(self.overall.mean())
 
 
-def marks_alone(folds: Iterable[Fold], metrics: Iterable[MCEKISS]) -> Tensor:
+def marks_alone(folds: Iterable[Fold], metrics: Iterable[Mahalanobis]) -> Tensor:
     """`Marks.alone` by itself, which is several times faster."""
     pairs = zip((fold.alone for fold in folds), metrics, strict=False)
     return torch.cat([fold.precision(metric(fold.features)) for fold, metric in pairs])

@@ -16,7 +16,7 @@ from ..data.rows import Rows, checked_batch, checked_pairs, tensor_rows, working
 from ..evaluation.calibration import Rehearsal, calibrate, independent_searches
 from ..evaluation.doubts import Doubts
 from ..evaluation.verdicts import check_rate
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from ..metric.statistics import second_moment
 from . import recipe
 from .baselines import PAPER_METHODS, fit_baseline, paper_metric
@@ -37,7 +37,7 @@ def _fitting_mode(device: torch.device) -> Iterator[None]:
         yield
 
 
-def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -> Any:
+def fit_rows(metric: Mahalanobis, rows: Rows, validation: Any, rate: float | None) -> Any:
     """Fit the metric, by its own settings and parts. If that fails, it stays as it was."""
     settings, parts, width = metric.settings, metric.parts, rows.like.shape[1]
     if rate is not None:
@@ -60,7 +60,7 @@ def fit_rows(metric: MCEKISS, rows: Rows, validation: Any, rate: float | None) -
 
 
 def fit_guessed(
-    metric: MCEKISS,
+    metric: Mahalanobis,
     take: Take,
     count: int,
     views: Sequence[Any],
@@ -74,7 +74,7 @@ def fit_guessed(
 
 
 def fit_unlabelled(
-    metric: MCEKISS, features: Any, views: Sequence[Any], rate: float | None, anchor: Tensor
+    metric: Mahalanobis, features: Any, views: Sequence[Any], rate: float | None, anchor: Tensor
 ) -> Any:
     x = checked_batch(features, (None, *views), "training")
 
@@ -87,7 +87,7 @@ def fit_unlabelled(
     )
 
 
-def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: Tensor) -> Any:
+def fit_listed_pairs(metric: Mahalanobis, sides: Sequence[Any], same: Any, anchor: Tensor) -> Any:
     """The closed form on the listed pairs' covariances, with the choices of a fit on their rows."""
     (x, positive), settings = checked_pairs(sides, same), metric.settings
     if settings.method not in (*PAPER_METHODS, *CHOOSING_METHODS):
@@ -95,7 +95,7 @@ def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: T
     if settings.dims:
         raise ValueError("dims needs a fit on labelled rows: use `fit`")
     like = working_type(x, anchor)
-    fitted: Any = MCEKISS(parts=metric.parts).to(like)
+    fitted: Any = Mahalanobis(parts=metric.parts).to(like)
     fitted.settings = replace(settings, steps=0)
 
     def covariances(part: int, _: Out = None) -> Tensor:
@@ -106,11 +106,11 @@ def fit_listed_pairs(metric: MCEKISS, sides: Sequence[Any], same: Any, anchor: T
     with _fitting_mode(like.device):
         rows, ids = _linked(x, positive)
         if settings.method in PAPER_METHODS:
-            fitted.fit(rows, torch.arange(len(rows)) % 2)  # Only its PCA is kept, which has no ids.
+            ids = torch.arange(len(rows)) % 2  # Only its PCA is kept, which needs no ids.
+        report = fit_rows(fitted, tensor_rows(rows, (ids,), like), None, None).report
+        if settings.method in PAPER_METHODS:
             fitted.spectra = paper_metric(covariances(0), (), settings, like.dtype).spectra
-        elif (
-            report := fitted.fit(rows, ids).report
-        ).floor is not None:  # Otherwise a plain distance has won.
+        elif report.floor is not None:  # Otherwise a plain distance has won.
             shape = Shape(report.floor, report.negative_weight, report.unit_length)
             closed = ClosedForms(covariances, fitted.reductions, like)
             fitted.spectra = finish(closed.metric(shape, None, fitted.form)).spectra
@@ -128,7 +128,7 @@ def _linked(x: Tensor, positive: Tensor) -> tuple[Tensor, Tensor]:
     return rows, ids
 
 
-def calibrate_on(metric: MCEKISS, people: Sequence[Any], rate: float, anchor: Tensor) -> Any:
+def calibrate_on(metric: Mahalanobis, people: Sequence[Any], rate: float, anchor: Tensor) -> Any:
     check_rate(rate)
     frozen = metric.freeze()
     with _fitting_mode(anchor.device):

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from ..core.devices import release_memory
 from ..core.precision import inner
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from ..metric.frozen import Frame, project
 from . import recipe
 from .folds import Out, Survey, seeded
 from .pca import compact, leading
 
 
-def narrow(metric: MCEKISS, survey: Survey, out: Out, dims: int | None) -> MCEKISS:
+def narrow(metric: Mahalanobis, survey: Survey, out: Out, dims: int | None) -> Mahalanobis:
     """Keep the directions that carry most of δ between training rows, of either sign."""
     factors = metric.factors() if dims else []
     if not dims or sum(len(factor.weights) for factor in factors) <= dims:
@@ -34,7 +34,7 @@ def narrow(metric: MCEKISS, survey: Survey, out: Out, dims: int | None) -> MCEKI
     return metric
 
 
-def for_galleries(metric: MCEKISS, survey: Survey) -> MCEKISS:
+def for_galleries(metric: Mahalanobis, survey: Survey) -> Mahalanobis:
     """Mark the frozen vectors' columns that add most to δ, of training rows and of new ones."""
     if metric.cohort is None or metric.frame or 4 * (metric.width or 0) <= recipe.GALLERY_COLUMNS:
         return metric

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.choice import Choices, fit_weights
 from ..core.precision import inner
 from ..evaluation.calibration import search_worth
-from ..metric import MCEKISS, Reduction
+from ..metric import Mahalanobis, Reduction
 from ..metric.cohort import Cohort, Offsets
 from . import recipe
 from .folds import Fold, Out, Survey, seeded, some_rows
@@ -25,7 +25,7 @@ class Search(NamedTuple):
     traits: Tensor
 
     @classmethod
-    def of(cls, fold: Fold, metric: MCEKISS, cohort: Cohort | None = None) -> Search:
+    def of(cls, fold: Fold, metric: Mahalanobis, cohort: Cohort | None = None) -> Search:
         """Without a cohort, every offset is zero."""
         offsets = cohort and Offsets(cohort, metric.embed(cohort.rows))
         queries, columns, traits = metric.embed(fold.features[: fold.queries]), [], []

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.devices import release_memory
 from ..evaluation.calibration import Rehearsal, calibrate, independent_searches
 from ..evaluation.doubts import Doubts
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from ..metric.cohort import Offsets
 from . import recipe
 from .folds import Fold, Survey
@@ -16,8 +16,8 @@ from .offsets import Search
 
 
 def rehearse(
-    metric: MCEKISS, rate: float | None, survey: Survey, metrics: Iterable[MCEKISS]
-) -> MCEKISS:
+    metric: Mahalanobis, rate: float | None, survey: Survey, metrics: Iterable[Mahalanobis]
+) -> Mahalanobis:
     """Give the metric its `calibration` and `doubts`, from the folds' own `metrics`."""
     if rate is None or not survey.holds_out:
         return metric
@@ -52,7 +52,7 @@ def _galleries(fold: Fold, scores: Tensor) -> Iterator[Rehearsal]:
         yield Rehearsal(scores[:held, :held], ids[:held], ids[:held], unseen[:held], trained=0)
 
 
-def _rescaling(fold: Fold, own: MCEKISS, final: MCEKISS) -> tuple[float, float]:
+def _rescaling(fold: Fold, own: Mahalanobis, final: Mahalanobis) -> tuple[float, float]:
     """The scale and the shift from a fold's distances to the final metric's, on rows both know."""
     if (cohort := own.cohort) is not None:
         usual = [Offsets(cohort, m.embed(cohort.rows)).usual[0] for m in (own, final)]

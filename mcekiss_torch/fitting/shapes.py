@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from ..metric.cohort import Cohort
 from . import recipe
 from .closed_form import Shape
@@ -18,7 +18,7 @@ from .offsets import Search, offset_weights
 
 def choose_shape(
     shape: Shape,
-    metric: Callable[[Shape, Out], MCEKISS],
+    metric: Callable[[Shape, Out], Mahalanobis],
     folds: Sequence[Fold],
     cohorts: Sequence[Cohort],
     free_floor: bool,

@@ -14,26 +14,27 @@ from torch.func import functional_call
 from torch.nn import Parameter
 
 from ..core.devices import release_memory
+from ..core.pairs import sample_rows
 from ..core.precision import inner
 from ..core.threads import each
-from ..metric import MCEKISS, MCELoss, Spectra
+from ..metric import Mahalanobis, MCELoss, Spectra
 from ..metric.frozen import project
 from ..metric.loss import mce_terms, standardized
-from ..metric.pairs import sample_rows
 from . import recipe
+from .descent import Descent
 from .folds import Fold, Out, Survey, seeded
 
 #: Values for a metric's parameters, by their names.
 Values = dict[str, Tensor]
 
 
-def with_values(metric: MCEKISS, values: Values) -> MCEKISS:
+def with_values(metric: Mahalanobis, values: Values) -> Mahalanobis:
     """A copy that has these parameters, and shares the others."""
     memo = {id(p): Parameter(values.get(name, p), False) for name, p in metric.named_parameters()}
     return copy.deepcopy(metric, memo)
 
 
-def corrected(metric: MCEKISS, floors: Sequence[float], correction: Tensor) -> Values:
+def corrected(metric: Mahalanobis, floors: Sequence[float], correction: Tensor) -> Values:
     """θ, moved by a smooth function of its height above the floor, and each part's weight.
 
     Folds have different eigenvectors, but can share that function. `correction` holds seven numbers
@@ -55,7 +56,7 @@ def corrected(metric: MCEKISS, floors: Sequence[float], correction: Tensor) -> V
 
 
 def train_eigenvalues(
-    folds: Sequence[Fold], metrics: Sequence[MCEKISS], floors: Sequence[float], steps: int
+    folds: Sequence[Fold], metrics: Sequence[Mahalanobis], floors: Sequence[float], steps: int
 ) -> tuple[Tensor, list[float]]:
     """The correction that lowers the loss on people whom each fold's covariances never saw.
 
@@ -63,7 +64,7 @@ def train_eigenvalues(
     """
     correction = folds[0].features.new_zeros((1 + len(floors), 7)).requires_grad_()
 
-    def loss(fold: Fold, metric: MCEKISS) -> Tensor:
+    def loss(fold: Fold, metric: Mahalanobis) -> Tensor:
         values = corrected(metric, floors, correction)
         return _loss(metric, values, fold.features, fold.masks, recipe.VALUE_LOSS)
 
@@ -72,7 +73,7 @@ def train_eigenvalues(
     return correction.detach(), losses
 
 
-def weigh_parts(folds: Sequence[Fold], metrics: Sequence[MCEKISS]) -> Tensor:
+def weigh_parts(folds: Sequence[Fold], metrics: Sequence[Mahalanobis]) -> Tensor:
     """The `correction` that only weighs the parts for the least loss, and keeps δ's spread.
 
     The parts' distances add, so they are computed once.
@@ -106,9 +107,9 @@ def _descend(
     def pulled(loss: Callable[[], Tensor]) -> Tensor:
         return loss() + pull * numbers.square().sum()
 
-    optimizer = torch.optim.Adam([numbers], recipe.VALUE_LR)
+    descent = Descent([numbers], [recipe.VALUE_LR])
     turns = itertools.islice(itertools.cycle(losses), steps)
-    return [_step(optimizer, partial(pulled, loss)) for loss in turns]
+    return [descent.step(partial(pulled, loss)) for loss in turns]
 
 
 class EigenvectorTrainer:
@@ -121,40 +122,29 @@ class EigenvectorTrainer:
     """
 
     def __init__(
-        self, metric: MCEKISS, floors: Sequence[float], survey: Survey, out: Out, seed: int
+        self, metric: Mahalanobis, floors: Sequence[float], survey: Survey, out: Out, seed: int
     ) -> None:
+        release_memory()
         self._survey, self._generator = survey, seeded(seed)
         self._rows = survey.training_rows(out)
-        release_memory()
         self._labels = survey.labels[self._rows]
-        self._frames, shared, noise = {}, {}, []
-        found = each(_whitened, metric.spectra, survey.device)
-        for i, ((frame, vectors, logs), floor) in enumerate(zip(found, floors, strict=True)):
-            self._frames[name := f"spectra.{i}.eigenvectors"] = frame
-            shared[name] = vectors[None]
-            shared[f"spectra.{i}.log_eigenvalues"] = logs
-            noise += [(recipe.VECTOR_NOISE * floor) ** 0.5] * len(frame)
-            noise += [0.0] * metric.spectra[i].extra
-        self._white, self._noise = with_values(metric, shared), torch.tensor(noise).to(frame)
+        self._white, self._frames = _in_white_frames(metric, survey.device)
+        self._noise = _noise(metric, floors)
         self._maps = {
-            name: torch.zeros_like(shared[name]).requires_grad_() for name in self._frames
+            name: torch.zeros_like(self._white.get_parameter(name)).requires_grad_()
+            for name in self._frames
         }
         self._averages = {name: torch.zeros_like(delta) for name, delta in self._maps.items()}
-        groups = [
-            {"params": [delta], "lr": recipe.VECTOR_LR / delta.shape[1] ** 0.5}
-            for delta in self._maps.values()
-        ]
-        self._optimizer = torch.optim.Adam(
-            groups, weight_decay=recipe.VECTOR_DECAY, fused=frame.is_cpu
-        )
+        rates = [recipe.VECTOR_LR / len(frame) ** 0.5 for frame in self._frames.values()]
+        self._descent = Descent(list(self._maps.values()), rates, recipe.VECTOR_DECAY)
 
     def step(self) -> float:
-        loss = _step(self._optimizer, self._loss)
+        loss = self._descent.step(self._loss)
         for name, average in self._averages.items():
             average.lerp_(self._maps[name], recipe.VECTOR_AVERAGING)
         return loss
 
-    def metric(self) -> MCEKISS:
+    def metric(self) -> Mahalanobis:
         """On the reduced rows. Its eigenvectors are not orthonormal; `diagonalized` mends that."""
         release_memory()
         moved = self._moved(self._averages)
@@ -176,6 +166,25 @@ class EigenvectorTrainer:
         return _loss(self._white, self._moved(self._maps), x, masks, recipe.VECTOR_LOSS)
 
 
+def _noise(metric: Mahalanobis, floors: Sequence[float]) -> Tensor:
+    """A deviation for each column of the reduced rows. The sketches get none."""
+    deviations = []
+    for spectra, floor in zip(metric.spectra, floors, strict=True):
+        deviations += [(recipe.VECTOR_NOISE * floor) ** 0.5] * spectra.eigenvectors.shape[1]
+        deviations += [0.0] * spectra.extra
+    return torch.tensor(deviations).to(spectra.eigenvectors)
+
+
+def _in_white_frames(metric: Mahalanobis, device: torch.device) -> tuple[Mahalanobis, Values]:
+    """The metric where each Σ₁ is white, and the frames that lead there, by eigenvectors' names."""
+    frames, values = {}, {}
+    for i, (frame, vectors, logs) in enumerate(each(_whitened, metric.spectra, device)):
+        frames[f"spectra.{i}.eigenvectors"] = frame
+        values[f"spectra.{i}.eigenvectors"] = vectors[None]
+        values[f"spectra.{i}.log_eigenvalues"] = logs
+    return with_values(metric, values), frames
+
+
 def _whitened(spectra: Spectra) -> tuple[Tensor, Tensor, Tensor]:
     """Axes (K, K) that make Σ₁ white. Along them, the eigenvectors and log-eigenvalues of both."""
     vectors, roots = spectra.eigenvectors, (spectra.log_eigenvalues / 2).exp()
@@ -186,7 +195,7 @@ def _whitened(spectra: Spectra) -> tuple[Tensor, Tensor, Tensor]:
     return white, rotation.to(white).contiguous(), torch.stack([torch.zeros_like(logs), logs])
 
 
-def diagonalized(metric: MCEKISS) -> MCEKISS:
+def diagonalized(metric: Mahalanobis) -> Mahalanobis:
     """The same Gaussians, with orthonormal eigenvectors again."""
 
     def diagonal(spectra: Spectra) -> tuple[Tensor, Tensor]:
@@ -202,17 +211,12 @@ def diagonalized(metric: MCEKISS) -> MCEKISS:
 
 
 def _loss(
-    metric: MCEKISS, values: Values, x: Tensor, masks: Sequence[Tensor], options: dict[str, float]
+    metric: Mahalanobis,
+    values: Values,
+    x: Tensor,
+    masks: Sequence[Tensor],
+    options: dict[str, float],
 ) -> Tensor:
     loss = MCELoss(metric, standardize=True, distributed=False, **options)
     named = {f"metric.{name}": value for name, value in values.items()}
     return functional_call(loss, named, (x, None, masks), tie_weights=False)
-
-
-def _step(optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> float:
-    with torch.enable_grad():
-        value = loss()
-        value.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return value.item()

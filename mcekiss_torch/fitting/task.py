@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.pairs import PairLabels, turns
 from ..core.parts import consecutive
 from ..core.processes import add_up, place
 from ..core.progress import track
 from ..data.rows import Rows
-from ..metric import PairLabels, Reduction, Settings
-from ..metric.pairs import turns
+from ..metric import Reduction, Settings
 from ..metric.statistics import PairWeights, Statistics
 from . import recipe
 from .folds import Fold, Survey, reduce, seeded, some_rows

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..core.labels import Labels, encode
+from ..core.pairs import PairLabels
 from ..core.parts import Part, outer_blocks, plain_blocks, whole
 from ..core.precision import inner
 from ..core.progress import track
 from ..core.tensors import unit_rows
 from ..evaluation.doubts import Doubts
 from ..evaluation.verdicts import Calibration
-from ..metric import MCEKISS, PairLabels
+from ..metric import Mahalanobis
 from ..metric.statistics import Statistics, second_moment
 from . import recipe
 from .crowds import Crowd
@@ -62,7 +63,7 @@ def guess_ids(
     return ids
 
 
-def mark_guessed(metric: MCEKISS, ids: Tensor) -> MCEKISS:
+def mark_guessed(metric: Mahalanobis, ids: Tensor) -> Mahalanobis:
     """Say in the report and in every search that nobody checked these identities."""
     assert metric.report is not None
     sizes, metric.doubts = ids.bincount(), Doubts()

@@ -25,7 +25,7 @@ class MCELoss(losses.BaseMetricLossFunction):
 
     def __init__(
         self,
-        metric: core.MCEKISS | None = None,
+        metric: core.Mahalanobis | None = None,
         *,
         reducer: Any = None,
         collect_stats: bool = False,
@@ -63,7 +63,7 @@ class MCEKISSDistance(distances.BaseDistance):
     PML's distances are not squared, so this is the root of δ, with δ's sign if that is negative.
     """
 
-    def __init__(self, metric: core.MCEKISS, **options: Any) -> None:
+    def __init__(self, metric: core.Mahalanobis, **options: Any) -> None:
         super().__init__(normalize_embeddings=False, **options)
         self.metric = metric
 

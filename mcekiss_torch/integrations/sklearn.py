@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..core.labels import Labels, as_text
-from ..metric import MCEKISS
+from ..fitting import MCEKISS
 
 try:
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin

@@ -1,16 +1,15 @@
 """Features in, distances out.
 
-In the paper's order: `pairs` and `statistics` give Σ₁ and Σ₀, `spectra` holds their eigenvectors
-and eigenvalues, `module` is the distance, `loss` the criterion, and `paper` Algorithm 1.
+In the paper's order: `statistics` gives Σ₁ and Σ₀, `spectra` holds their eigenvectors and
+eigenvalues, `module` is the distance, `loss` the criterion, and `paper` Algorithm 1.
 """
 
 from .frozen import FrozenMetric
 from .loss import MCELoss
-from .module import MCEKISS
-from .pairs import PairLabels
+from .module import Mahalanobis
 from .reduction import Reduction
 from .settings import FitReport, Settings
 from .spectra import Spectra
 
-__all__ = ["MCEKISS", "FitReport", "FrozenMetric", "MCELoss"]
-__all__ += ["PairLabels", "Reduction", "Settings", "Spectra"]
+__all__ = ["FitReport", "FrozenMetric", "MCELoss", "Mahalanobis"]
+__all__ += ["Reduction", "Settings", "Spectra"]

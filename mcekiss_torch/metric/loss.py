@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..core.labels import JUNK, Labels, encode
+from ..core.pairs import PairLabels
 from ..core.precision import at_least_float32, inner, no_autocast
 from ..core.processes import gather_rows
-from .module import MCEKISS
-from .pairs import PairLabels
+from .module import Mahalanobis
 
 _FAR = 1e30
 #: Below this squared distance, the root turns into a straight line.
@@ -105,7 +105,7 @@ class MCELoss(nn.Module):
 
     def __init__(
         self,
-        metric: MCEKISS | None = None,
+        metric: Mahalanobis | None = None,
         *,
         xi: float = 5.0,
         offset: float | None = None,

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, dtype
 
+from ..core.pairs import PairLabels
 from .loss import mce_terms
-from .module import MCEKISS
-from .pairs import PairLabels
+from .module import Mahalanobis
 from .spectra import Spectra, diagonalize
 
 #: Training rows (N, K) for one step.
@@ -16,12 +16,12 @@ Batch = tuple[Tensor, PairLabels]
 
 def algorithm_one(
     covariances: Tensor, k: int | None, batches: Iterable[Batch], xi: float, lr: float, dtype: dtype
-) -> tuple[MCEKISS, list[float]]:
+) -> tuple[Mahalanobis, list[float]]:
     """The metric and its losses, from Σ₁ and Σ₀ (2, K, K) and a batch for each step.
 
     With no batches this is smoothed KISS, and with no k either it is KISS.
     """
-    metric, losses = MCEKISS.of([smooth(covariances, k, dtype)], "indefinite"), []
+    metric, losses = Mahalanobis.of([smooth(covariances, k, dtype)], "indefinite"), []
     for rows, labels in batches:
         positive, negative = (mask.to(rows.device) for mask in labels.masks())
         with torch.enable_grad():

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.pairs import PairLabels
 from ..core.precision import inner
-from .pairs import PairLabels
 
 
 class PairWeights(NamedTuple):

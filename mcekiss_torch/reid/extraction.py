@@ -44,7 +44,7 @@ def on_device(
             pixels.record_stream(worker)
         return pixels.to(device)
 
-    batches = stream_images(images, descriptor.sizes, descriptor.drafts, batch)
+    batches = stream_images(images, descriptor.sizes, descriptor.least_side, batch)
     for views in track(batches, "extracting", -(-len(images) // batch)):
         yield {size: moved(pixels) for size, pixels in views.items()}
 

@@ -22,8 +22,8 @@ from ..data.layouts import in_one_camera_folder
 from ..data.loading import is_listing, read_records, reported
 from ..evaluation.neighbors import nearest
 from ..evaluation.verdicts import Judge
-from ..metric import MCEKISS
-from ..version1 import Thresholds
+from ..fitting import MCEKISS
+from ..metric.version1 import Thresholds
 from .answers import SearchResult
 from .codes import block_products, decode, encode
 from .entries import BLOCK, Entries, same_file

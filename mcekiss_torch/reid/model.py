@@ -18,7 +18,8 @@ from ..data.images import as_batch, crops
 from ..descriptors import Descriptor, Features, make_descriptor
 from ..descriptors.saved import files_of, header_of, restore
 from ..evaluation.grouping import group
-from ..metric import MCEKISS, FrozenMetric
+from ..fitting import MCEKISS
+from ..metric import FrozenMetric
 from . import storage
 from .extraction import collect, on_device
 from .source import Source

@@ -11,7 +11,7 @@ from ..core.precision import full_precision
 from ..core.threads import each
 from ..evaluation.shortlists import Shortlist, identity_distances
 from ..evaluation.verdicts import VERDICTS, Calibration, Judge, Uncalibrated
-from ..version1 import Thresholds
+from ..metric.version1 import Thresholds
 from .answers import Candidate, Match, SearchResult
 from .codes import block_products
 from .entries import Entries

@@ -16,7 +16,7 @@ from ..data.images import digests, stream_images
 from ..data.rows import Rows
 from ..descriptors import Descriptor
 from ..fitting.methods import fit_guessed, fit_rows
-from ..metric import MCEKISS
+from ..metric import Mahalanobis
 from .extraction import collect, on_device
 
 #: Decoded images and features are kept on the CPU if they fit in so many bytes, else made again.
@@ -88,7 +88,7 @@ class Source:
         return assemble(pieces, blank, self.distributed)
 
     def fit(
-        self, metrics: Sequence[MCEKISS], rows: np.ndarray, rate: float | None, unlabelled: bool
+        self, metrics: Sequence[Mahalanobis], rows: np.ndarray, rate: float | None, unlabelled: bool
     ) -> None:
         """Fit each metric on these rows. With `unlabelled`, nothing is taken from their ids."""
         self.keep_features(rows)
@@ -122,7 +122,7 @@ class Source:
         keep = keep and len(own) * 3 * size[0] * size[1] <= PIXEL_BUDGET
         kept = torch.empty((len(own) * keep, 3, *size), dtype=torch.uint8, device=CPU)
         found: list[int] = []
-        streamed = stream_images(self.images(own), descriptor.sizes, descriptor.drafts)
+        streamed = stream_images(self.images(own), [size], descriptor.least_side)
         batches = (views[size] for views in streamed)
         with fail_together(self.distributed):
             for pixels in track(batches, "reading", -(-len(own) // 256)):

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..core.labels import JUNK
+from .labels import JUNK
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .core.parts import Span
-from .core.precision import inner
-from .core.tensors import unit_rows
-from .evaluation.shortlists import Shortlist
-from .evaluation.verdicts import KNOWN, NEW, Calibration, Judgement
-from .metric.reduction import Reduction
+from ..core.parts import Span
+from ..core.precision import inner
+from ..core.tensors import unit_rows
+from ..evaluation.shortlists import Shortlist
+from ..evaluation.verdicts import KNOWN, NEW, Calibration, Judgement
+from .reduction import Reduction
 
 
 class WhiteningReduction(Reduction):
