@@ -117,6 +117,17 @@ def test_verdicts_hold_in_galleries_of_any_size(calibrated, size, images):
     assert gallery.search(x[0]).caveat is None
 
 
+@pytest.mark.parametrize("method", ["kiss", "xqda"])
+def test_skewed_distances_keep_the_rate_in_a_gallery_larger_than_their_training(method):
+    named = []
+    for seed in range(3):
+        x, ids, _ = people(60, 2, seed=seed)
+        metric = MCEKISS(method=method).fit(x, ids, false_accept_rate=0.1)
+        others = people(900, 1, seed=50 + seed)[0]
+        named += list(verdicts(Gallery(metric).add(others[:300]), others[300:]) == "known")
+    assert 0.07 < np.mean(named) < 0.13
+
+
 def test_probabilities_match_the_observed_shares(calibrated):
     x, ids, _ = people(600, 3, seed=1)
     enrolled = (torch.arange(1800) % 3 > 0) & (ids < 300)

@@ -1,7 +1,8 @@
 """Making a `Calibration` from searches whose answers are known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ MISTAKEN_NEW = 0.04
 FEWEST_EVENTS = 0.5
 #: Strangers stay clear of enrolled queries if none comes as near as this share of those do.
 CLEAR_SHARE = 0.9
-#: Galleries of so many sizes are drawn from each rehearsal.
-SIZE_COUNT = 5
+#: Galleries with at least this share of the largest one show how the excess changes with size.
+LARGE_SHARE = 0.8
 #: The usual slope and intercept of the log-odds, their deviations, and the least slope.
 USUAL_ODDS, ODDS_DEVIATIONS, LEAST_SLOPE = (1.5, -2.0), (0.7, 1.5), 0.1
 #: Few pairs of people seldom hold the lookalikes, so a gate aims lower by so many of them.
@@ -41,10 +42,15 @@ class Belief(NamedTuple):
     margin: float
     #: Few pairs of people understate the crowd's deviation. It grows by this over their number.
     widening: float
+    #: Galleries of so many sizes are drawn from each rehearsal.
+    size_count: int
+    #: Whether the excess varies widely with the gallery's size, as it does for skewed distances.
+    skewed: bool
 
 
 #: Scores with offsets have much the same tail on any data. Plain distances do not.
-WITH_OFFSETS, WITHOUT_OFFSETS = Belief(-0.3, 6, 0.4, 1.5), Belief(0.7, 0.4, 0.0, 0.5)
+WITH_OFFSETS = Belief(-0.3, 6, 0.4, 1.5, size_count=5, skewed=False)
+WITHOUT_OFFSETS = Belief(0.7, 0.4, 0.0, 0.5, size_count=9, skewed=True)
 
 
 class Rehearsal(NamedTuple):
@@ -104,9 +110,11 @@ def calibrate(
     counted = absent.others.isfinite()
     low, middle = np.quantile(absent.others[counted].numpy(), [0.16, 0.5]).tolist()
     crowd = [middle, middle - low or 1.0]
-    sizes = np.unique(np.geomspace(1, int(counted.sum(1).max()), SIZE_COUNT).round()).astype(int)
-    belief = WITH_OFFSETS if offsets else WITHOUT_OFFSETS
-    found = [_limits(absent, present, size, crowd, rate, strangers, belief) for size in sizes]
+    belief, largest = WITH_OFFSETS if offsets else WITHOUT_OFFSETS, int(counted.sum(1).max())
+    sizes = np.unique(np.geomspace(1, largest, belief.size_count).round()).astype(int).tolist()
+    large = absent.take(counted.sum(1) >= LARGE_SHARE * largest)
+    trend = cache(partial(_excess, large, crowd, rate)) if belief.skewed else lambda size: 0.0
+    found = [_limits(absent, present, n, crowd, trend, rate, strangers, belief) for n in sizes]
     # Among a handful of identities nobody leads by much, even if each is unmistakable.
     nearest = float(absent.others.min())
     usual, most = np.quantile(present.own.numpy(), [0.5, CLEAR_SHARE]).tolist()
@@ -115,7 +123,8 @@ def calibrate(
     people = [len(r.query_ids[r.unseen].unique()) for r in rehearsals if r.trained == MIXED]
     crowd[1] *= 1 + belief.widening / max(math.comb(sum(people), 2), 1)
     gates = _gates(impostors, sum(math.comb(count, 2) for count in people))
-    return Calibration(rate, softness, crowd, sizes.tolist(), limits, near, strangers, named, gates)
+    table = crowd, sizes, limits, near, strangers, named, gates
+    return Calibration(rate, softness, *table, skewed=belief.skewed)
 
 
 def _gates(impostors: Tensor, couples: int) -> list[list[float]]:
@@ -127,11 +136,19 @@ def _gates(impostors: Tensor, couples: int) -> list[list[float]]:
     ]
 
 
+def _excess(absent: _Searches, crowd: list[float], rate: float, size: int) -> float:
+    """Of these searches alone, in galleries of this size."""
+    found = Shortlist.of(absent.others[:, :size])
+    over = found.leads(*crowd)[:, 0] - chance_leads(found.size, rate)
+    return _exceeded(over, absent.worth, rate)
+
+
 def _limits(
     absent: _Searches,
     present: _Searches,
     size: int,
     crowd: list[float],
+    trend: Callable[[int], float],
     rate: float,
     count: float,
     belief: Belief,
@@ -141,6 +158,8 @@ def _limits(
     among = Shortlist.of(torch.cat([present.own[:, None], present.others[:, : size - 1]], 1))
     leads = torch.cat([found.leads(*crowd)[:, 0] for found in (without, among)])
     over = leads[: len(without.size)] - chance_leads(without.size, rate)
+    # Held-out identities alone make small galleries, which must speak for larger ones too.
+    over += trend(size) - over.new_tensor([trend(own) for own in without.size.tolist()])
     right = torch.cat([torch.zeros_like(absent.unseen), among.identities[:, 0] == 0])
     # One more search, a deviation past the farthest, stands for those that were not seen.
     best = torch.cat([among.distances[:, 0], among.distances[:, 0].amax(0, True) + crowd[1]])

@@ -18,6 +18,8 @@ LEAST_EVENTS = 3
 #: Times the log of how much larger a gallery is than any that was rehearsed, the log-odds fall and
 #: the excess grows by these. Past the third factor in size, a search says that it extrapolates.
 ODDS_DECLINE, EXCESS_GROWTH, REACH = 0.3, 0.06, 4
+#: A skewed distance's excess is far below zero in small galleries, and grows by this share of that.
+SKEW_FADING = 0.2
 #: Without rivals a lead rests on the distances' scale, which drifts. So the excess also grows by
 #: this over the square of the gallery's size.
 LONELY_MARGIN = 0.3
@@ -91,6 +93,8 @@ class Calibration:
     trained: float = 0.5
     #: Whether the identities were guessed. Those are the easy ones, so `new` would not be safe.
     guessed: bool = False
+    #: Whether the distances have no gallery offsets, and so may be skewed.
+    skewed: bool = False
 
     def for_gallery(self, trained: float) -> Calibration:
         return replace(self, trained=trained)
@@ -130,7 +134,8 @@ class Calibration:
         tables = np.array([1 - self.trained, self.trained]) @ np.array(self.limits)
         at = Limits(*(torch.from_numpy(np.interp(logs, np.log(self.sizes), t)) for t in tables.T))
         best, beyond = found.distances[:, 0], (logs - np.log(self.sizes[-1])).relu()
-        excess = at.excess + EXCESS_GROWTH * beyond + LONELY_MARGIN * torch.exp(-2 * logs)
+        growth = (-SKEW_FADING * self.skewed * at.excess).clamp_min(EXCESS_GROWTH)
+        excess = at.excess + growth * beyond + LONELY_MARGIN * torch.exp(-2 * logs)
         known = leads[:, 0] > chance_leads(found.size, self.rate) + excess
         if self.near_enough is not None:
             known |= (best < self.near_enough) & (beyond <= np.log(REACH))
