@@ -45,8 +45,8 @@ if TYPE_CHECKING:
     from .evaluation import pair_threshold as pair_threshold
     from .evaluation import rerank as rerank
     from .experiments.runs import compare as compare
-    from .experiments.runs import score as score
     from .experiments.runs import train as train
+    from .experiments.scoring import score as score
     from .fitting import MCEKISS as MCEKISS
     from .metric import MCELoss as MCELoss
     from .reid.extraction import extract as extract

@@ -19,7 +19,7 @@ _host_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionar
 @contextmanager
 def process_group(backend: str) -> Iterator[None]:
     """Join the job that the environment describes, and leave it with no thread still running."""
-    # The first optimiser would import this module, whose default arguments capture the job's group.
+    # Imported later, as by torch's compiler, this module would capture the job's group in defaults.
     # The group's threads would then outlive it, and one that wakes during exit aborts the process.
     import torch.distributed.nn  # noqa: F401
 

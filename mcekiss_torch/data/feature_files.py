@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from torch import Tensor
 
+from ..core.extras import import_extra
 from ..core.files import PathLike, write_files
 from ..core.parts import Part, as_parts
 from ..core.tensors import as_matrix, check_finite
@@ -93,13 +94,10 @@ def write_npz(
 
 def read_mat(path: Path) -> ReIDData:
     """layumi's `pytorch_result.mat`: queries and a gallery, with nothing to train on."""
+    scipy_io = import_extra("scipy.io", "mat")
     try:
-        import scipy.io
-    except ImportError as error:
-        raise ImportError("reading .mat files needs SciPy: install the `mat` extra") from error
-    try:
-        arrays = scipy.io.loadmat(path)
-    except (ValueError, OSError, NotImplementedError, scipy.io.matlab.MatReadError) as error:
+        arrays = scipy_io.loadmat(path)
+    except (ValueError, OSError, NotImplementedError, scipy_io.matlab.MatReadError) as error:
         raise ValueError(f"{path} is not a readable .mat file: {error}") from error
     sides = ("query", "gallery")
     missing = [

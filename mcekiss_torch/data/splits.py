@@ -211,10 +211,8 @@ def check_copies(data: ReIDData, split: Split, digests: np.ndarray) -> None:
                 harmless = split.closed_set and (first, second) == ("training", "gallery")
                 # Between queries and gallery, the camera rule already drops such a copy.
                 if first == "query" and data.views is not None:
-                    harmless = (data.ids[row], data.views[row]) == (
-                        data.ids[twin],
-                        data.views[twin],
-                    )
+                    one_camera = data.views[row] == data.views[twin]
+                    harmless = one_camera and data.ids[row] == data.ids[twin]
                 if not harmless and not (first == "query" and row == twin):
                     copies.append(f"{data.name(twin)} ({first}) = {data.name(row)} ({second})")
     if copies:

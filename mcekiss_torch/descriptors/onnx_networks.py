@@ -1,7 +1,6 @@
 """Running an ONNX file with onnxruntime, and reading its inner layers."""
 
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.extras import import_extra
 from ..core.labels import name_some
 from .layers import trunk
 from .runner import BYTES, IMAGENET, OUTPUT, UNSCALED, Runner
@@ -20,18 +20,11 @@ LARGEST_UNIT_CONSTANT = 16
 PLACEHOLDER = "mcekiss::Network"
 
 
-def import_onnx(name: str = "onnx") -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise ImportError(f"ONNX files need {name}: install the `onnx` extra") from error
-
-
 def read_onnx(path: Path) -> bytes:
     """The file, with any weights that lie beside it inside."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no network at {path}")
-    onnx = import_onnx()
+    onnx = import_extra("onnx", "onnx")
     try:
         return bytes(onnx.load(path).SerializeToString())
     except Exception as error:  # Protobuf's and ONNX's errors share no other base.
@@ -44,7 +37,7 @@ class OnnxRunner(Runner):
     usual_scaling, thread_safe = IMAGENET, True
 
     def __init__(self, name: str, content: bytes) -> None:
-        onnx = import_onnx()
+        onnx = import_extra("onnx", "onnx")
         self.name, self.files = name, {FILE: content}
         model = onnx.load_from_string(content)
         if any(map(onnx.external_data_helper.uses_external_data, _tensors(model))):
@@ -92,7 +85,7 @@ class OnnxRunner(Runner):
 
     def tapped(self, layers: Sequence[str]) -> Any:
         """The model, with these layers and then its first output as outputs."""
-        onnx = import_onnx()
+        onnx = import_extra("onnx", "onnx")
         if absent := [name for name in layers if name not in self._values]:
             raise ValueError(f"its graph has no value {name_some(absent)}")
         model = onnx.load_from_string(self.files[FILE])
@@ -126,7 +119,7 @@ class OnnxRunner(Runner):
 
 
 def open_session(content: bytes, threads: int = 0) -> Any:
-    runtime = import_onnx("onnxruntime")
+    runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     # Idle threads would otherwise keep the cores from torch.

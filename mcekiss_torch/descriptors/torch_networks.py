@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.devices import CPU, default_device
+from ..core.extras import import_extra
 from ..core.labels import name_some
 from ..core.pixels import Size
 from ..core.precision import inner
@@ -152,16 +153,8 @@ class _Linear(nn.Linear):
         return y if self.bias is None else y + self.bias
 
 
-def import_timm(name: str) -> Any:
-    try:
-        import timm
-    except ImportError as error:
-        raise ImportError(f"{name} needs timm: install the `timm` extra") from error
-    return timm
-
-
 def _create(name: str, size: Size | None) -> Any:
-    timm, model = import_timm(name), name.removeprefix("timm:")
+    timm, model = import_extra("timm", "timm"), name.removeprefix("timm:")
     if ":" not in model and not timm.is_model(model):
         raise ValueError(f"timm has no model {model!r}; one that it has is resnet50.a1_in1k")
     create = partial(timm.create_model, model, True, num_classes=0)

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.devices import default_device
+from ..core.extras import import_extra
 from ..core.parts import Part, as_parts
 from ..core.pixels import DEFAULT_SIZE
 from ..core.tensors import signed_root
 from .base import Descriptor, strip_parts
-from .torch_networks import evaluating, import_timm
+from .torch_networks import evaluating
 
 STRIPES = 8
 
@@ -76,7 +77,7 @@ class TimmDescriptor(Descriptor):
 
 
 def _load_backbone(model: str) -> Any:
-    timm = import_timm(f"timm:{model}")
+    timm = import_extra("timm", "timm")
     if not timm.is_model(model):
         raise ValueError(f"timm has no model {model!r}; one that it has is resnet50.a1_in1k")
     # Building a network draws its initial weights from the global random state.

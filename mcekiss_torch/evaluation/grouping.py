@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.embedding import Embedding, row_blocks
+from ..core.extras import import_extra
 from .neighbors import nearest
 
 #: Linkage holds 8 n² bytes. More rows are first parted between so many nearest neighbours.
@@ -21,10 +22,7 @@ def group(z: Embedding, limit: float, views: Sequence[Tensor] = (), penalty: flo
     A distance is δ less the mean of both rows' offsets. Rows that are equal in any of the `views`,
     such as cameras, look alike anyway, and are set `penalty` farther apart.
     """
-    try:
-        from scipy.cluster import hierarchy
-    except ImportError as error:
-        raise ImportError("grouping needs SciPy: install the `cluster` extra") from error
+    hierarchy = import_extra("scipy.cluster.hierarchy", "cluster")
     z = replace(z, offsets=None if z.offsets is None else z.offsets / 2)
     found, count = torch.empty(len(z), dtype=torch.int64), 0
     for rows in _pieces(z, limit, hierarchy):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core.devices import CPU, default_device
+from ..core.extras import import_extra
 from ..core.labels import name_some
 from ..descriptors import Descriptor, Network
 from ..descriptors.base import Concatenated, Symmetric
 from ..descriptors.network import fixed_images
-from ..descriptors.onnx_networks import PLACEHOLDER, OnnxRunner, import_onnx, open_session
+from ..descriptors.onnx_networks import PLACEHOLDER, OnnxRunner, open_session
 from ..descriptors.saved import networks_of
 from .model import ReIDModel
 
@@ -45,7 +46,7 @@ def to_onnx(model: ReIDModel) -> bytes:
         raise ValueError(f"cannot export {name_some(others)}: train on networks alone to export")
     if len(descriptor.sizes) > 1:
         raise ValueError(f"cannot export networks that take different sizes: {descriptor.sizes}")
-    import_onnx("onnxscript")
+    import_extra("onnxscript", "onnx")
     whole, images = _Whole(model), fixed_images(descriptor.size, 3)
     expected = whole(images)
     try:
@@ -87,7 +88,7 @@ def _features(descriptor: Any, images: Tensor) -> Tensor:
 
 def _with_networks(model: Any, descriptor: Descriptor) -> Any:
     """Put each ONNX network where its placeholder is."""
-    onnx, nodes = import_onnx(), []
+    onnx, nodes = import_extra("onnx", "onnx"), []
     networks = {
         n.runner.key: n for n in networks_of(descriptor) if isinstance(n.runner, OnnxRunner)
     }
@@ -112,7 +113,7 @@ def _with_networks(model: Any, descriptor: Descriptor) -> Any:
 
 def _wired(graph: Any, image: str, placeholder: Any, batch: int | None) -> list[Any]:
     """The graph's nodes between the placeholder's ends; in a loop, if it takes single images."""
-    onnx = import_onnx()
+    onnx = import_extra("onnx", "onnx")
     make, source, ends = onnx.helper.make_node, placeholder.input[0], list(placeholder.output)
     floats = [f"{x.name}/float" for x in graph.output]
     casts = [

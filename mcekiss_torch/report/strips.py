@@ -7,8 +7,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from ..experiments.results import Strip
+from .plots import RIGHT, WRONG
 
-_BORDERS = {True: "#1a7f4b", False: "#c8372d", None: "#8a8f98"}
+_BORDERS = {True: RIGHT, False: WRONG, None: "#8a8f98"}
 _GAP, _TITLE, _CAPTION = 8, 22, 34
 
 
