@@ -45,14 +45,20 @@ def test_criterion_matches_a_loop(hard):
 
 
 @pytest.mark.parametrize("noise", [0, 0.7, 9])
-def test_the_default_softens_with_the_share_of_pairs_in_error(noise):
+def test_the_default_softens_with_its_errors_and_faces_both_ends_negatives(noise):
     ids, generator = torch.arange(24) // 3, torch.Generator().manual_seed(0)
     x = (torch.eye(8)[ids] + noise * torch.randn(24, 8, generator=generator) / 3).double()
     cosines = F.normalize(x) @ F.normalize(x).T
     pairs = [(i, j) for i in range(24) for j in range(24) if ids[i] == ids[j] and i != j]
     share = sum(bool(cosines[i, j] <= cosines[i, ids != ids[i]].max()) for i, j in pairs) / 48
-    fixed = MCELoss(softness=0.005 + 0.25 * share**2, offset=1)
-    assert_close(value_and_gradient(MCELoss(), x, ids), value_and_gradient(fixed, x, ids))
+    width, rows = 0.005 + 0.25 * share**2, x.clone().requires_grad_()
+    squares = 2 - 2 * F.normalize(rows) @ F.normalize(rows).T
+    unit = squares[ids[:, None] != ids].mean() / 2
+    distances = squares / ((squares.abs() + 1e-3 * unit) * unit).sqrt()
+    rivals = [-width * (-distances[i, ids != ids[i]] / width).logsumexp(0) for i in range(24)]
+    errors = torch.stack([distances[i, j] - min(rivals[i], rivals[j]) for i, j in pairs])
+    (expected := (5 * errors - 1).sigmoid().mean()).backward()
+    assert_close(value_and_gradient(MCELoss(), x, ids), (expected, rows.grad))
     assert (share == 0) == (noise == 0) and (share > 0.8) == (noise == 9)
 
 

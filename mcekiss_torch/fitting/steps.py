@@ -89,7 +89,7 @@ def weigh_parts(folds: Sequence[Fold], metrics: Sequence[Mahalanobis]) -> Tensor
 
     def loss(shares: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
         distances = standardized(shares @ logs.exp(), negative)
-        return mce_terms(distances, positive, negative, **recipe.VALUE_LOSS).mean()
+        return mce_terms(distances, positive, negative, symmetric=False, **recipe.VALUE_LOSS).mean()
 
     _descend(logs, [partial(loss, *batch) for batch in batches], folds, recipe.VALUE_STEPS)
     logs = logs.detach() + (shares.sum(2).std() / (shares @ logs.exp()).std()).log().nan_to_num(0)

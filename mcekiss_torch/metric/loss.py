@@ -57,12 +57,15 @@ def mce_terms(
     xi: float,
     offset: float = 0.0,
     softness: float | None = 0.0,
+    symmetric: bool = False,
 ) -> Terms:
     """sigmoid(ξh − offset), from distances and boolean pair masks, all (N, M).
 
     With no softness, h = max δ(x, x⁺) − min δ(x, x⁻) for every row (equation 14).
     With softness s, h = δ(x, x⁺) + s log Σ exp(−δ(x, x⁻) / s) for every positive pair.
-    With None, s follows the share of those pairs that are no nearer than the nearest negative.
+    With None, s follows the share of those pairs that are no nearer than the nearest negative, and
+    the negatives are those of whichever end of the pair has nearer ones. `symmetric` says that the
+    columns' are the rows'.
     Rows without a positive and a negative do not count.
     """
     counted = positive & negative.any(1, keepdim=True)
@@ -72,11 +75,23 @@ def mce_terms(
         errors, counted = _errors(distances, positive, negative), counted.any(1)
     else:
         others = torch.where(negative, distances, _FAR)
-        nearest = others.detach().amin(1, keepdim=True)
+        nearest = _least(others)
         width = _following(distances >= nearest, counted, nearest) if softness is None else softness
-        rivals = ((nearest - others) / width).exp().sum(1, keepdim=True)
-        errors = distances - (nearest - width * rivals.log())
+        rival = _soft_least(others, nearest, width)
+        if softness is None:
+            columns = others.T
+            theirs = rival if symmetric else _soft_least(columns, _least(columns), width)
+            rival = torch.where(rival <= theirs.T, rival, theirs.T)
+        errors = distances - rival
     return Terms(torch.where(counted, torch.sigmoid(xi * errors - offset), 0), counted)
+
+
+def _least(rows: Tensor) -> Tensor:
+    return rows.detach().amin(1, keepdim=True)
+
+
+def _soft_least(rows: Tensor, least: Tensor, width: Tensor | float) -> Tensor:
+    return least - width * ((least - rows) / width).exp().sum(1, keepdim=True).log()
 
 
 def _following(wrong: Tensor, counted: Tensor, like: Tensor) -> Tensor:
@@ -93,8 +108,9 @@ def _errors(distances: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 class MCELoss(nn.Module):
     """The mean of sigmoid(ξh − offset), where h is a classification error (equations 14 to 18).
 
-    h is a positive pair's δ less a soft minimum over the anchor's negatives. Its width, `softness`,
-    shrinks by default as fewer of the batch's pairs are in error, and the offset is then 1, else 0.
+    h is a positive pair's δ less a soft minimum over the anchor's negatives, `softness` wide. By
+    default that shrinks as fewer of the batch's pairs are in error, the anchor is whichever end of
+    the pair has nearer negatives, and the offset is 1. With a softness given, the offset is 0.
     `softness=0` is the paper's h = max δ(x, x⁺) − min δ(x, x⁻).
     By default δ is the Euclidean distance between rows of unit length, and the loss has no state.
     With a `metric`, δ is the root of its distance, and its parameters train too. Either is scaled
@@ -190,7 +206,9 @@ class MCELoss(nn.Module):
             self._batch = distances.detach(), positive, negative
             # Otherwise the loss would fall as embeddings collapse, or as a metric is scaled up.
             distances = (standardized if self.standardize else _rooted)(distances, negative)
-            return mce_terms(distances, positive, negative, self.xi, self.offset, self.softness)
+            symmetric = ref is None and indices_tuple is None
+            options = self.xi, self.offset, self.softness, symmetric
+            return mce_terms(distances, positive, negative, *options)
 
     def _as_tensors(self, *columns: Labels | None, junk: bool) -> Sequence[Tensor | None]:
         """Lists, arrays and text get one mapping to integers. Tensors are left as they are."""
