@@ -1,9 +1,11 @@
 """The `mcekiss` command. Torch is imported only after the arguments have been read."""
 
+import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from .arguments import make_parser
 from .terminal import show
@@ -18,8 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Torch then puts large tensors on huge pages, which saves most of their page faults.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
-        from . import commands
-
+        with _imports_kept() if argv is None else nullcontext():
+            from . import commands
         commands.run(options)
     except KeyboardInterrupt:
         print("mcekiss: interrupted", file=sys.stderr)
@@ -33,3 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         show(f"mcekiss: error: {message}", aside=True)
         return 1
     return 0
+
+
+@contextmanager
+def _imports_kept() -> Iterator[None]:
+    """Searching torch's modules for garbage, while they load and at exit, takes half a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

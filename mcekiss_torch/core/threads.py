@@ -20,9 +20,9 @@ def each[Item, Result](
     threaded: bool = True,
 ) -> list[Result]:
     """`work` on every item, in the caller's autograd mode. A GPU takes them one after the other."""
-    items, threads = list(items), torch.get_num_threads()
+    items = list(items)
     threaded = threaded and device.type == "cpu" and not torch.compiler.is_compiling()
-    if not threaded or min(len(items), threads) < 2:
+    if not threaded or len(items) < 2 or (threads := torch.get_num_threads()) < 2:
         return [work(item) for item in items]
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 

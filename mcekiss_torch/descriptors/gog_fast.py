@@ -15,7 +15,8 @@ from .gaussians import add_ridge, log_gaussian
 from .gog import CUTS, STRIPS, oriented_gradients, strip_moments
 
 SPACES, SHARED = 3, 6  # colour spaces; channels common to all: four gradients, row and column
-PATCH, MARGIN = 6, 2
+ENTRIES = 27  # in a patch's vector from the common channels, and as many with a colour space
+PATCH = 6
 # Centring the patch vector keeps the strip's mean from swamping its covariance in the embedding.
 TYPICAL_LOG_DEVIATION, TYPICAL_COLOR = -3.5, 0.45
 MEAN_WEIGHT = 12.0
@@ -42,29 +43,36 @@ class FastGOG(Descriptor):
     def describe(self, pixels: Tensor, out: Tensor) -> None:
         patches = self._patches(pixels.float())
         weights = torch.exp(-0.5 * (_centers(patches.shape[3], pixels.device) / 0.25) ** 2)
-        mean, covariance = strip_moments(patches, weights)
-        logs = log_gaussian(0.7 * mean, add_ridge(covariance, 0.002, 1e-3), 16).flatten(2)
+        mean, covariance = _by_space(*strip_moments(patches, weights))
+        logs = log_gaussian(0.7 * mean, add_ridge(covariance, 0.002, 1e-3), 16).flatten(3)
         entry, mirrored, scale = _mirror_pairs(pixels.device)
-        folded = logs.index_select(2, entry).add_(logs.index_select(2, mirrored)).mul_(scale)
-        out.copy_(folded.view_as(out))
+        folded = logs.index_select(3, entry).add_(logs.index_select(3, mirrored)).mul_(scale)
+        out.unflatten(1, (SPACES, STRIPS, -1)).copy_(folded.transpose(1, 2))
 
     def _patches(self, rgb: Tensor) -> Tensor:
-        """Patch vectors of each colour space: (B · 3, 54, H/2, W/2)."""
+        """The entries that all spaces share, then each space's own: (B, 4 · 27, H/2, W/2)."""
         height, width = self.size
         shares = _box(height, rgb.device).amax(1, keepdim=True)
         across = _box(width, rgb.device).T
 
-        def pool(x: Tensor) -> Tensor:
-            """Whole rows add faster than they multiply by `_box`, whose windows these are."""
-            windows = F.pad(x, (0, 0, MARGIN, MARGIN)).unfold(-2, PATCH - height % 2, 2)
-            return (windows.sum(-1) @ across).mul_(shares)
+        def pool(a: Tensor, b: Tensor) -> Tensor:
+            """Means of a · b over `_box`'s windows. Whole rows add faster than they multiply."""
+            pairs = a[..., ::2, :] * b[..., ::2, :]
+            # At an odd height, a window ends with only the first row of a pair.
+            firsts = pairs @ across if height % 2 else None
+            pairs[..., : height // 2, :].addcmul_(a[..., 1::2, :], b[..., 1::2, :])
+            rows = pairs @ across
+            sums = rows.clone()
+            sums[..., 1:, :].add_(rows[..., :-1, :])
+            sums[..., :-1, :].add_((rows if firsts is None else firsts)[..., 1:, :])
+            return sums.mul_(shares)
 
         def moments(x: Tensor, trace: Tensor | float) -> tuple[Tensor, ...]:
             """Of channels (..., C, H, W): means, 1 / deviations, total variance, patch entries."""
-            mean = pool(x)
+            mean = pool(x, x.new_ones((height, 1)))
             channels = range(x.shape[-3])
             rows = [
-                pool(x[..., c : c + 1, :, :] * x[..., c:, :, :]).addcmul_(
+                pool(x[..., c : c + 1, :, :], x[..., c:, :, :]).addcmul_(
                     mean[..., c : c + 1, :, :], mean[..., c:, :, :], value=-1
                 )
                 for c in channels
@@ -91,11 +99,23 @@ class FastGOG(Descriptor):
         shared_mean, shared_scale, trace, *shared_entries = moments(shared, 0.0)
         mean, scale, _, *entries = moments(color, trace)
         for c in range(3):
-            cross = pool(color[:, :, c, None] * shared)
+            cross = pool(color[:, :, c, None], shared)
             cross.addcmul_(mean[:, :, c, None], shared_mean, value=-1)
             entries.append(cross.mul_(shared_scale).mul_(scale[:, :, c, None]))
-        repeated = [entry.expand(-1, SPACES, -1, -1, -1) for entry in shared_entries]
-        return torch.cat(repeated + entries, 2).flatten(0, 1)
+        columns = [*shared_entries, *(x[:, i, None] for i in range(SPACES) for x in entries)]
+        return torch.cat(columns, 2)[:, 0]
+
+
+def _by_space(mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """From the moments of all of `_patches`' channels, each space's: (B, 7, 3, 54) and its Σ."""
+    spaces = [slice(i * ENTRIES, (i + 1) * ENTRIES) for i in range(1, 1 + SPACES)]
+
+    def with_shared(x: Tensor, own: slice) -> Tensor:
+        return torch.cat([x[..., :ENTRIES], x[..., own]], -1)
+
+    means = [with_shared(mean, own) for own in spaces]
+    covariances = [with_shared(with_shared(covariance, own).mT, own) for own in spaces]
+    return torch.stack(means, 2), torch.stack(covariances, 2)
 
 
 def _centers(length: int, device: torch.device) -> Tensor:

@@ -77,8 +77,10 @@ def _round_and_sketch(reduction: Reduction, width: int, generator: torch.Generat
 def compact(matrix: Tensor) -> Tensor:
     """A large float32 matrix, rounded to half precision if that can hold its values."""
     matrix = matrix.contiguous()
-    large = matrix.numel() > recipe.LARGE and matrix.dtype == torch.float32
-    return matrix.copy_(matrix.half()) if large and matrix.half().isfinite().all() else matrix
+    if matrix.numel() <= recipe.LARGE or matrix.dtype != torch.float32:
+        return matrix
+    half = matrix.half()
+    return matrix.copy_(half) if torch.stack(half.aminmax()).isfinite().all() else matrix
 
 
 def leading(

@@ -55,8 +55,9 @@ def _galleries(fold: Fold, scores: Tensor) -> Iterator[Rehearsal]:
 def _rescaling(fold: Fold, own: Mahalanobis, final: Mahalanobis) -> tuple[float, float]:
     """The scale and the shift from a fold's distances to the final metric's, on rows both know."""
     if (cohort := own.cohort) is not None:
-        usual = [Offsets(cohort, m.embed(cohort.rows)).usual[0] for m in (own, final)]
-        return 1.0, float(usual[1] - usual[0])
+        embedded = own.embed(cohort.rows), final.embed(cohort.rows, narrow=True)
+        before, after = (float(Offsets(cohort, z).usual[0]) for z in embedded)
+        return 1.0, after - before
     rows = torch.arange(fold.queries, len(fold.labels))
     rows = rows[:: 1 + len(rows) // recipe.SCALE_ROWS]
     different = fold.labels[rows].masks()[1].to(fold.features.device)

@@ -124,9 +124,12 @@ class Mahalanobis(nn.Module):
             raise ValueError(f"expected as many rows on each side, got {len(a)} and {len(b)}")
         return a.paired(b)
 
-    def embed(self, features: Matrix) -> Embedding:
-        """Vectors (N, R), and in the indefinite form a signed weight per column."""
-        return self._embed(features)[0]
+    def embed(self, features: Matrix, *, narrow: bool = False) -> Embedding:
+        """Vectors (N, R), and in the indefinite form a signed weight per column.
+
+        `narrow` halves that form's width, by a diagonalisation that `no_grad` lets it remember.
+        """
+        return self._embed(features, narrow=narrow)[0]
 
     def transform(self, features: Matrix) -> Tensor:
         """Vectors (N, R) whose squared Euclidean distance is the metric."""
@@ -186,11 +189,12 @@ class Mahalanobis(nn.Module):
             raise RuntimeError("this MCEKISS is empty: call fit, load a state dict or give a width")
         factor = partial(Spectra.factor, positive=self.form != "indefinite", narrow=narrow)
         with full_precision(device := self._anchor.device):
-            return each(factor, self.spectra, device) if narrow else [*map(factor, self.spectra)]
+            diagonalizes = narrow or (self.form != "indefinite" and not torch.is_grad_enabled())
+            return each(factor, self.spectra, device, threaded=diagonalizes)
 
-    def _embed(self, *sides: Matrix) -> list[Embedding]:
+    def _embed(self, *sides: Matrix, narrow: bool = False) -> list[Embedding]:
         """Embed each side, factorising once for all."""
-        last = self._last(factors := self.factors())
+        last = self._last(factors := self.factors(narrow))
         rows = [accept(side, self.width or 0, self._anchor) for side in sides]
         dtype = torch.promote_types(rows[0].dtype, rows[-1].dtype)
         reduced = ((reduce(x.to(dtype)) for reduce in self.reductions) for x in rows)

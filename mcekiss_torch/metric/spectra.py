@@ -207,4 +207,4 @@ def diagonalize(covariances: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
     # Single precision is twice as fast, but loses eigenvalues below 1e-7 of the largest.
     single = covariances.shape[1] > 128 and bool((variances > 1e-4 * variances.max()).all())
     values, vectors = torch.linalg.eigh(covariances.to(dtype) if single else covariances)
-    return values.flip(1).clamp_min(0).to(dtype), vectors.flip(2).to(dtype)
+    return values.flip(1).clamp_min(0).to(dtype), vectors.flip(2).to(dtype).contiguous()
