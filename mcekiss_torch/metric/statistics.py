@@ -79,8 +79,9 @@ class Statistics(NamedTuple):
 
     def add_pairs(self, x: Tensor, weights: Tensor) -> None:
         """Add the terms of rows or of class sums (N, K), with their `PairWeights` (N, 2)."""
-        for total, weight in zip(self.pairs, weights.to(x).T, strict=True):
-            total += inner(x.T * weight, x.T)
+        alike = torch.equal(weights[:, 0], weights[:, 1])  # Plain KISS needs only one product.
+        columns = weights.to(x).T[: 1 if alike else 2]
+        self.pairs.add_(torch.stack([inner(x.T * weight, x.T) for weight in columns]))
 
     def add_rows(self, x: Tensor, labels: PairLabels, counts: Tensor) -> None:
         self.counts.add_(counts.sum(0).to(self.counts))
