@@ -158,8 +158,9 @@ def _limits(
     among = Shortlist.of(torch.cat([present.own[:, None], present.others[:, : size - 1]], 1))
     leads = torch.cat([found.leads(*crowd)[:, 0] for found in (without, among)])
     over = leads[: len(without.size)] - chance_leads(without.size, rate)
-    # Held-out identities alone make small galleries, which must speak for larger ones too.
-    over += trend(size) - over.new_tensor([trend(own) for own in without.size.tolist()])
+    # Held-out identities alone make small galleries, which must speak for larger ones too. A fall
+    # is not passed on: among a handful of people it is mostly that of the training images.
+    over += (trend(size) - over.new_tensor([trend(n) for n in without.size.tolist()])).relu()
     right = torch.cat([torch.zeros_like(absent.unseen), among.identities[:, 0] == 0])
     # One more search, a deviation past the farthest, stands for those that were not seen.
     best = torch.cat([among.distances[:, 0], among.distances[:, 0].amax(0, True) + crowd[1]])
