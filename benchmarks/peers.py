@@ -122,9 +122,12 @@ def learner(name, device):
 
 
 def _metric_learn(name):
+    from sklearn.utils import extmath
+
+    # metric-learn 0.7 imports a function, and passes an argument, that scikit-learn has dropped.
+    extmath.stable_cumsum = np.cumsum
     import metric_learn
 
-    # metric-learn 0.7 passes an argument that scikit-learn has since renamed.
     for function in ("check_array", "check_X_y"):
 
         def renamed(*args, _call=getattr(metric_learn._util, function), **options):  # noqa: B008
